@@ -1,0 +1,193 @@
+"""A YAML reader that builds data from the parser's events, so no tag can ever run code."""
+
+import codecs
+import os
+from collections.abc import Collection, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from tensorkeep.configs import limits, scalars
+from tensorkeep.errors import InvalidInputError, NotFoundError
+
+_MERGE = object()
+# YAML reserves a leading `@`, yet people type references such as @net without quotes. The parser
+# sees a Unicode noncharacter in its place.
+_AT = "\ufdd0"
+_TAB = "a tab is used as indent, which YAML forbids. Indent with spaces"
+
+
+def read_yaml(path: str | os.PathLike[str], *, verbatim: Collection[str] = ()) -> dict[Any, Any]:
+    """The mapping in a YAML file.
+
+    The values of top-level keys in `verbatim` are names: there, 007 does not become 7.
+    """
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(limits.MAX_TEXT + 1)
+    except FileNotFoundError:
+        raise NotFoundError(f"There is no file {Path(path).absolute()}. Check the path.") from None
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > limits.MAX_TEXT:
+        raise InvalidInputError(f"{path} {limits.TOO_LONG}, the limit for a YAML file.")
+    value, line = parse(data, str(path), verbatim)
+    if not isinstance(value, dict):
+        found = "a list" if isinstance(value, list | tuple | set) else "a single value"
+        cause = "the file is empty" if value is None else f"the file holds {found} at the top"
+        raise _fault(str(path), line, f"{cause}. Write `key: value` lines")
+    return value
+
+
+def parse(data: bytes, source: str, verbatim: Collection[str] = ()) -> tuple[Any, int]:
+    """The value of the one document in `data`, and the line on which it starts."""
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.replace(b"@", _AT.encode())
+    try:
+        return _Builder(data, source, verbatim).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        text = b"".join(data.splitlines()[line : line + 1])
+        if text.lstrip(b" ").startswith(b"\t"):
+            raise _fault(source, line, _TAB) from None
+        cause = f"not valid YAML: {error.problem}"
+        if error.context_mark and error.context_mark.line != line:
+            cause += f" {error.context} from line {error.context_mark.line + 1}"
+        if b"${" in text:
+            cause += ". Inside [ ] or { }, put ${…} in quotes"
+        raise _fault(source, line, cause) from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position)
+        raise _fault(source, line, f"{error.reason}. Save the file as UTF-8 text") from None
+
+
+def _fault(source: str, line: int, cause: str) -> InvalidInputError:
+    return InvalidInputError(f"{source}, line {line + 1}: {cause}.")
+
+
+class _Anchor(NamedTuple):
+    value: Any
+    values: int
+
+
+class _Builder:
+    def __init__(self, data: bytes, source: str, verbatim: Collection[str]) -> None:
+        self._events = yaml.parse(data, Loader=yaml.CSafeLoader)
+        self._source = source
+        self._verbatim = verbatim
+        self._anchors: dict[str, _Anchor] = {}
+        self._values = 0
+
+    def document(self) -> tuple[Any, int]:
+        value, line = None, 0
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (found := self._node(event, 0)) is not None:
+                if value is not None:
+                    raise self._fault(event, "a second document starts here. Remove the `---`")
+                value, line = found, _line(event)
+        return value, line
+
+    def _node(self, event: Any, depth: int) -> Any:
+        if depth > limits.MAX_DEPTH:
+            raise self._fault(event, f"the file {limits.TOO_DEEP}")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._fault(
+                    event,
+                    f"*{event.anchor} names no anchor that is complete above it. "
+                    "If it is meant as text, quote it",
+                )
+            self._count(event, self._anchors[event.anchor].values)
+            return self._anchors[event.anchor].value
+        before = self._values
+        self._count(event, 1)
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._sequence(event, depth)
+        else:
+            value = self._mapping(event, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchor(value, self._values - before)
+        return value
+
+    def _count(self, event: yaml.Event, values: int) -> None:
+        self._values += values
+        if self._values > limits.MAX_VALUES:
+            raise self._fault(event, f"the file {limits.TOO_MANY}")
+
+    def _scalar(self, event: yaml.ScalarEvent) -> Any:
+        event.value = event.value.replace(_AT, "@")
+        if event.tag is None:
+            return event.value if event.style else scalars.untagged(event.value)
+        try:
+            return scalars.tagged(event.tag, event.value)
+        except ValueError as error:
+            raise self._fault(event, f"{error}. Correct it, or remove its tag") from None
+
+    def _sequence(self, start: yaml.SequenceStartEvent, depth: int) -> Any:
+        items = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._node(event, depth + 1))
+        return tuple(items) if start.tag == scalars.STANDARD + "python/tuple" else items
+
+    def _mapping(self, start: yaml.MappingStartEvent, depth: int) -> Any:
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
+        lines: dict[Any, int] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key = self._key(event, depth + 1)
+            typed = next(self._events)
+            value = self._node(typed, depth + 1)
+            if key is _MERGE:
+                merged |= self._merged(event, value)
+                continue
+            if depth == 0 and key in self._verbatim and _is_respelled(typed, value):
+                value = typed.value
+            if key in own and own[key] != value and repr(own[key]) != repr(value):  # NaN
+                raise self._fault(
+                    event,
+                    f"{key!r} was already given another value on line {lines[key] + 1}. "
+                    "Remove one of the two",
+                )
+            own[key], lines[key] = value, _line(event)
+        return set(own) if start.tag == scalars.STANDARD + "set" else merged | own
+
+    def _key(self, event: Any, depth: int) -> Any:
+        key = self._node(event, depth)
+        if isinstance(event, yaml.ScalarEvent) and event.tag is None and not event.style:
+            if event.value == "<<":
+                return _MERGE
+            if event.value[:1].isspace():
+                cause = "a no-break or other special space is used as indent. Use plain spaces"
+                raise self._fault(event, cause)
+            if event.value.lower() in ("on", "off", "yes", "no"):
+                return event.value
+        return self._hashable(event, key)
+
+    def _hashable(self, event: yaml.Event, key: Any) -> Hashable:
+        if isinstance(key, list | tuple):
+            return tuple(self._hashable(event, item) for item in key)
+        if not isinstance(key, Hashable):
+            raise self._fault(event, "a mapping is used as a key. If {{…}} is text, quote it")
+        return key
+
+    def _merged(self, event: yaml.Event, value: Any) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        for source in reversed(value) if isinstance(value, list) else [value]:
+            if not isinstance(source, dict):
+                raise self._fault(event, "`<<` takes a mapping or a list of mappings")
+            merged |= source
+        return merged
+
+    def _fault(self, event: yaml.Event, cause: str) -> InvalidInputError:
+        return _fault(self._source, _line(event), cause)
+
+
+def _line(event: yaml.Event) -> int:
+    return event.start_mark.line if event.start_mark else 0
+
+
+def _is_respelled(event: yaml.Event, value: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and value is not None and str(value) != event.value

@@ -1,0 +1,60 @@
+"""Hides a config's secrets before it is shown or sent anywhere."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "***"
+
+# Only the end of a key says what its value is: `password_file` and `token_list` are no secrets.
+_SECRET = re.compile(
+    r"(password|passwd|passphrase|secret|credential|apikey)s?$"
+    r"|(^|_)(pwd|authorization|cookie|(db|user|smtp|proxy)_pass)$"
+    r"|(^|_)(api|access|account|auth|secret|private|license|encryption|signing|wandb|openai)_keys?$"
+)
+_VOCABULARY = re.compile(
+    r"(^|_)(pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop"
+    r"|special|image|video|audio|placeholder|initializer|delimiter|prefix|suffix|per)_token$"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
+# A password may hold `@` and `/`, but digits followed by `/` are a port.
+_URL_PASSWORD = re.compile(r"(://[^\s/:]{0,256}:)(?!\d+/)\S{1,2048}@")
+_URL_TOKEN = re.compile(r"(https?://)[\w-]{20,}@")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&;?]+)")
+
+
+def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A copy with `***` for the values of secret-looking keys and for passwords in URLs."""
+    return {
+        key: HIDDEN if _is_secret(str(key), value) else _redacted(value)
+        for key, value in config.items()
+    }
+
+
+def redacted_text(text: str) -> str:
+    """`text` without the passwords in its URLs or the values of pairs such as `token=…`."""
+    text = _URL_TOKEN.sub(rf"\1{HIDDEN}@", _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+    return _ASSIGNMENT.sub(
+        lambda pair: f"{pair[1]}={HIDDEN}" if _is_secret(pair[1], pair[2]) else pair[0], text
+    )
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return redacted(value)
+    if isinstance(value, list | tuple | set):
+        return type(value)(_redacted(item) for item in value)
+    return redacted_text(value) if isinstance(value, str) else value
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or value == "":
+        return False
+    name = _WORD_BREAK.sub("_", key).lower().rstrip("_0123456789")
+    if name.endswith("token"):
+        return (
+            isinstance(value, str | bytes)
+            and not _VOCABULARY.search(name)
+            and value[:1] not in ("<", "[")
+        )
+    return bool(_SECRET.search(name))
