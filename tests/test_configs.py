@@ -113,6 +113,8 @@ def test_a_key_may_be_repeated_with_the_same_value(load):
         ("a: &a [*a]\n", r"line 1: \*a names no anchor"),
         ("a: {{name}}\n", "line 1: a mapping is used as a key"),
         ("a: [${b}]\n", "line 1: .* in quotes"),
+        ("a:\xa01\nb: 2\n", "line 1: a no-break space follows"),
+        ("```yaml\na: 1\n```\n", "line 1: .* Markdown fence"),
         ("a: {<<: 3}\n", "line 1: `<<` takes a mapping"),
         (b"a: 1\nb: caf\xe9 noir\n", "line 2: .*UTF-8"),
         pytest.param("a: " + "[" * 500, "line 1: .* 64 levels", id="deep"),

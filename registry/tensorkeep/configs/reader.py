@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ _MERGE = object()
 # YAML reserves a leading `@`, yet people type references such as @net without quotes. The parser
 # sees a Unicode noncharacter in its place.
 _AT = "\ufdd0"
+_HINTS = {
+    b"${": ". Inside [ ] or { }, put ${…} in quotes",
+    b"```": ". Remove the Markdown fence",
+}
 _TAB = "a tab is used as indent, which YAML forbids. Indent with spaces"
 
 
@@ -51,11 +56,14 @@ def parse(data: bytes, source: str, verbatim: Collection[str] = ()) -> tuple[Any
         text = b"".join(data.splitlines()[line : line + 1])
         if text.lstrip(b" ").startswith(b"\t"):
             raise _fault(source, line, _TAB) from None
+        if pasted := re.search(rb"(?m)^[^#\n:]*:\xc2\xa0", data):
+            line = data.count(b"\n", 0, pasted.start())
+            cause = "a no-break space follows the colon. Use a plain space"
+            raise _fault(source, line, cause) from None
         cause = f"not valid YAML: {error.problem}"
         if error.context_mark and error.context_mark.line != line:
             cause += f" {error.context} from line {error.context_mark.line + 1}"
-        if b"${" in text:
-            cause += ". Inside [ ] or { }, put ${…} in quotes"
+        cause += "".join(hint for sign, hint in _HINTS.items() if sign in text)
         raise _fault(source, line, cause) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position)
@@ -138,7 +146,7 @@ class _Builder:
         lines: dict[Any, int] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = self._key(event, depth + 1)
-            typed = next(self._events)
+            typed: Any = next(self._events)
             value = self._node(typed, depth + 1)
             if key is _MERGE:
                 merged |= self._merged(event, value)
