@@ -1,0 +1,183 @@
+"""Find the checkpoints under a path, and sort them into runs, from names alone."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+from tensorkeep.errors import NotFoundError
+from tensorkeep.formats import reader
+from tensorkeep.formats.kinds import looks_like_checkpoint
+from tensorkeep.formats.names import SUFFIXES, Hints, hints, stem
+
+# Unlike Path's, these answer False where access is denied.
+_is_dir, _is_file = os.path.isdir, os.path.isfile
+_ANONYMOUS = re.compile(r"(?:version|seed|fold|model)?[-_=]?\d+")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file or folder that may be a checkpoint, and what its name says."""
+
+    path: Path
+    hints: Hints
+    own: Path | None = None  # A folder beside it that bears its run's name and holds the config.
+
+
+@dataclass(frozen=True)
+class Group:
+    """The candidates of one run, and the YAML files that are its config."""
+
+    name: str
+    candidates: list[Candidate]
+    configs: list[Path]
+
+
+def discover(path: Path) -> list[Group]:
+    if not os.path.lexists(path):
+        raise NotFoundError(f"Nothing to import: {path} does not exist.")
+    root = Path(os.path.normpath(path.absolute()))
+    config_folders = cache(_config_folders)
+    homes: dict[Path, list[Candidate]] = defaultdict(list)
+    for found in _walk(root, set()) if _is_dir(root) else [root]:
+        home, candidate = _placed(found)
+        beside = [*config_folders(found.parent), *config_folders(home)]
+        homes[home].append(_claimed(candidate, beside))
+
+    groups: dict[str, Group] = {}
+    for home, candidates in homes.items():
+        families = _families(candidates)
+        for family, members in families.items():
+            # A folder that holds one run gives it its name; else the files' names have to.
+            alone = len(families) == 1 and not members[0].own and home.is_relative_to(root)
+            wanted = _run_name(root, home, "" if alone else family)
+            choices = (f"{wanted}_{n}" if n else wanted for n in count())
+            name = next(choice for choice in choices if choice not in groups)
+            configs = _configs(members[0], home, shared=len(families) > 1)
+            groups[name] = Group(name, members, configs)
+    return list(groups.values())
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path))
+    except OSError:
+        yield folder  # Reading it fails in turn, and is reported.
+        return
+    taken = reader.members(folder, {entry.name for entry in entries})
+    if taken:
+        yield folder
+    indexes = [entry for entry in entries if entry.name.endswith(reader.INDEX)]
+    taken = taken.union(*map(reader.shards, indexes))
+    for entry in entries:
+        if entry.name in taken or entry.name.startswith("."):
+            continue
+        if _is_dir(entry):
+            yield from _walk(entry, seen)
+        elif entry.name.lower().removesuffix(reader.INDEX).endswith(SUFFIXES) or (
+            _is_file(entry) and looks_like_checkpoint(entry)
+        ):
+            yield entry
+
+
+def _placed(path: Path) -> tuple[Path, Candidate]:
+    """The folder that names a candidate's run: the nearest one whose own name says something."""
+    home = path.parent
+    if not _is_dir(path) or path.suffix in SUFFIXES:
+        found = hints(stem(path.name))
+        if _names_a_step(home, numbered=found.position is not None):
+            outer, home = hints(home.name), home.parent
+            found = replace(
+                outer if found.position is None else found,
+                family=found.family or outer.family,
+                metrics=outer.metrics | found.metrics,
+            )
+    elif (found := hints(path.name)).family and found.step is None and found.epoch is None:
+        found, home = hints("final"), path  # The model that a training leaves when it ends.
+    else:
+        found = replace(found, last=found.position is None and "best" not in path.name)
+    while home.name and not _tells(home.name):
+        home = home.parent
+    return home, Candidate(path, found)
+
+
+def _names_a_step(folder: Path, *, numbered: bool) -> bool:
+    found = hints(folder.name)
+    if found.step is not None or found.epoch is not None:
+        return True
+    if numbered or found.family or found.number is None:
+        return False
+    # `checkpoints/500/` is a step, where `sweep/5/` and `model_5/` are runs.
+    above = folder.parent.name if folder.name.isdigit() else ""
+    return bool(re.match("checkpoint|ckpt|snapshot", above or folder.name, re.I))
+
+
+def _tells(folder_name: str) -> bool:
+    return bool(hints(folder_name).family) or any(map(str.isdigit, folder_name))
+
+
+def _config_folders(folder: Path) -> list[Path]:
+    holders = {path.parent for path in _yaml(folder, "*/")}
+    named = (holder for holder in holders if hints(holder.name).family)
+    return sorted(named, key=lambda holder: (-len(holder.name), holder))
+
+
+def _claimed(candidate: Candidate, beside: list[Path]) -> Candidate:
+    """With a folder `tumor_1/` beside it, `network_tumor_1.pt` is of that run, not at step 1."""
+    name = stem(candidate.path.name)
+    for folder in beside:
+        if folder.name in name and not candidate.path.is_relative_to(folder):
+            rest, times = re.subn(rf"(?<![^-_.]){re.escape(folder.name)}(?![^-_.])", "\0", name)
+            if times and not (found := hints(rest)).family:
+                return Candidate(candidate.path, replace(found, family=folder.name), folder)
+    return candidate
+
+
+def _families(candidates: list[Candidate]) -> dict[str, list[Candidate]]:
+    families: dict[str, list[Candidate]] = defaultdict(list)
+    for candidate in candidates:
+        families[candidate.hints.family].append(candidate)
+    if len(families) == 2 and "" in families:  # last.pt beside resnet_epoch3.pt
+        (named,) = (members for family, members in families.items() if family)
+        if all(candidate.hints.position is None for candidate in families[""]) and any(
+            candidate.hints.position is not None or candidate.hints.metrics for candidate in named
+        ):
+            named.extend(families.pop(""))
+    return families
+
+
+def _run_name(root: Path, home: Path, family: str) -> str:
+    below = home.relative_to(root).parts if home.is_relative_to(root) else ()
+    parts = list(filter(_tells, below))
+    if not family:
+        # The folders further up too, until one is named: "version_0" alone could be anyone's.
+        for part in filter(_tells, reversed(home.parts[: len(home.parts) - len(below)])):
+            if not all(map(_ANONYMOUS.fullmatch, parts)):
+                break
+            parts.insert(0, part)
+    name = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, [*parts, family])))
+    return name[-100:].strip("_.-") or "imported"
+
+
+def _configs(candidate: Candidate, home: Path, *, shared: bool) -> list[Path]:
+    between = [folder for folder in candidate.path.parents if folder.is_relative_to(home)]
+    names = (candidate.hints.family, stem(candidate.path.name), "config", "hparams")
+    for folder in filter(None, [candidate.own, *(between or [home]), home / ".hydra"]):
+        files = _yaml(folder)
+        named = [path for name in names for path in files if path.stem == name]
+        # In a folder of several runs, a YAML file of some other name may be anyone's.
+        if found := named[:1] or (files if folder == candidate.own or not shared else []):
+            return found
+    return []
+
+
+def _yaml(folder: Path, within: str = "") -> list[Path]:
+    found = (folder.glob(f"{within}[!.]*.{suffix}") for suffix in ("yaml", "yml"))
+    return sorted(path for paths in found for path in paths)

@@ -1,0 +1,180 @@
+"""Read one checkpoint, whether it is a file, a set of shards or a folder."""
+
+import json
+import re
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tensorkeep.formats import dcp, torch_save
+from tensorkeep.formats.kinds import kind_of
+from tensorkeep.formats.limits import UnreadableError, part, reading
+
+INDEX = ".index.json"
+_WEIGHTS = (
+    *("model.safetensors", f"model.safetensors{INDEX}"),
+    *("pytorch_model.bin", f"pytorch_model.bin{INDEX}"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
+_PARTS = {
+    "optimizer": ("optimizer.pt", "optimizer.pth", "optimizer.bin"),
+    "scheduler": ("scheduler.pt", "scheduler.bin"),
+    "scaler": ("scaler.pt",),
+    "rng_state": ("rng_state.pth",),
+    "trainer_state": ("trainer_state.json",),
+    "config": ("config.json", "adapter_config.json"),
+}
+_RANK_RNG = re.compile(r"rng_state_(\d+)\.pth")
+_SHARD = re.compile(r".*-\d{5}-of-\d{5,6}\.(safetensors|bin)")
+
+
+@dataclass
+class Contents:
+    """A checkpoint's state, its unknown classes, and the text in a safetensors header."""
+
+    state: Any = None
+    inert: set[str] = field(default_factory=set)
+    header: dict[str, str] = field(default_factory=dict)
+
+
+def read(path: Path, *, skim: bool = False) -> Contents:
+    """Raises `UnreadableError` for what is not a whole checkpoint. See `torch_save` for `skim`."""
+    contents = Contents()
+    with reading():
+        if _SHARD.fullmatch(path.name):
+            raise UnreadableError(f"is one shard of several; import it through its *{INDEX} file")
+        state = (_folder if path.is_dir() else _file)(path, contents, skim)
+    contents.state = _checked(state)
+    return contents
+
+
+def members(folder: Path, names: set[str]) -> set[str]:
+    """Those of the folder's files that together are one checkpoint; none if it is not one."""
+    if dcp.METADATA in names or any(name.endswith(".distcp") for name in names):
+        return {n for n in names if n.endswith(".distcp") or n in (dcp.METADATA, "meta.pt")}
+    if not (weights := _weights(names)):
+        return set()
+    parts = {name for choices in _PARTS.values() for name in choices}
+    ranks = {name for name in names if _RANK_RNG.fullmatch(name)}
+    owned = names & {*weights, *parts, *ranks, "training_args.bin"}
+    return owned.union(*(shards(folder / name) for name in weights if name.endswith(INDEX)))
+
+
+def shards(index: Path) -> set[str]:
+    """The files that an index names, as far as it can be read."""
+    try:
+        with reading():
+            return set(_weight_map(index).values())
+    except UnreadableError:  # Reported when the checkpoint itself is read.
+        return set()
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | Namespace):
+        # Not `value.items()`: a Munch may have a key of that name.
+        for key, inner in dict.items(value if isinstance(value, dict) else vars(value)):
+            yield from tensors_in(inner, f"{path}/{key if isinstance(key, str) else ''}")
+    elif isinstance(value, list | tuple | deque):
+        for position, inner in enumerate(value):
+            yield from tensors_in(inner, f"{path}/{position}")
+
+
+def _weights(names: set[str]) -> list[str]:
+    found = [name for name in _WEIGHTS if name in names]
+    if not found and names.intersection(_PARTS["optimizer"]):
+        return [name for name in ("model.pt", "model.pth") if name in names][:1]
+    return found
+
+
+def _checked(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):
+        raise UnreadableError(
+            f"holds a bare tensor of shape {tuple(state.shape)}, not a checkpoint"
+        )
+    if next(tensors_in(state), None) is None:
+        raise UnreadableError("holds no tensors, so it is not a checkpoint")
+    if isinstance(state, Namespace):
+        return vars(state)
+    if not isinstance(state, dict):
+        if not any(isinstance(entry, dict) for entry in state):
+            raise UnreadableError("holds a list of unnamed tensors, not a checkpoint")
+        return {str(position): entry for position, entry in enumerate(state)}
+    if "param_groups" in state and "state" in state:
+        raise UnreadableError("holds an optimizer's state and no weights")
+    return state
+
+
+def _file(path: Path, contents: Contents, skim: bool) -> Any:
+    if path.name.endswith(INDEX):
+        return _sharded(path, contents, skim)
+    if kind_of(path) == "safetensors":
+        return _safetensors(path, contents)
+    with path.open("rb") as file:
+        return torch_save.load(file, contents.inert, skim=skim)
+
+
+def _safetensors(path: Path, contents: Contents) -> dict[str, torch.Tensor]:
+    # The library maps the file, so a skim costs nothing.
+    try:
+        with safe_open(path, "pt") as file:
+            weights = {name: file.get_tensor(name) for name in file.offset_keys()}
+            header = file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(str(error)) from error
+    contents.header.update(header)
+    # `save_model` writes a tied tensor once, and its other names in the header.
+    ties = {k: weights[v] for k, v in header.items() if v in weights and k not in weights}
+    ties.pop("format", None)
+    return weights | ties
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = dict(json.loads(index.read_bytes())["weight_map"])
+    if any(Path(shard).name != shard for shard in weight_map.values()):
+        raise UnreadableError("refers to a file outside its folder")
+    return weight_map
+
+
+def _sharded(index: Path, contents: Contents, skim: bool) -> dict[str, Any]:
+    weight_map = _weight_map(index)
+    weights: dict[str, Any] = {}
+    for shard in dict.fromkeys(weight_map.values()):
+        with part(index.parent / shard):
+            if shard.endswith(INDEX):
+                raise UnreadableError("is an index, not a shard")
+            weights.update(dict.items(_file(index.parent / shard, contents, skim)))
+    for name, shard in weight_map.items():
+        if name not in weights:
+            raise UnreadableError(f"is incomplete: {shard} lacks the tensor {name!r}")
+    return weights
+
+
+def _folder(folder: Path, contents: Contents, skim: bool) -> dict[str, Any]:
+    def entry(name: str) -> Any:
+        with part(folder / name):
+            if name.endswith(".json") and not name.endswith(INDEX):
+                return json.loads((folder / name).read_bytes())
+            return _file(folder / name, contents, skim)
+
+    names = {path.name for path in folder.iterdir()}
+    if dcp.METADATA in names or not (weights := _weights(names)):
+        state = dcp.load(folder, contents.inert, skim=skim)
+        # Lightning keeps all that is not sharded in this file.
+        return dict(entry("meta.pt")) | state if "meta.pt" in names else state
+
+    state = {"model": entry(weights[0])}
+    for key, choices in _PARTS.items():
+        if present := [name for name in choices if name in names]:
+            state[key] = entry(present[0])
+    ranks = {int(match[1]): name for name in names if (match := _RANK_RNG.fullmatch(name))}
+    if ranks:
+        state["rng_state"] = {rank: entry(ranks[rank]) for rank in sorted(ranks)}
+    return state

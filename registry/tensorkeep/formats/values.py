@@ -1,0 +1,203 @@
+"""The values of Python and NumPy that a pickle may make, each built by code of our own."""
+
+import re
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import torch
+from munch import Munch
+
+DTYPES = {
+    f"torch.{name}": value for name, value in vars(torch).items() if type(value) is torch.dtype
+}
+_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
+_ARRAY_DTYPE = re.compile(r"[<>|=][biufcSU][1-9]\d*")
+
+
+@dataclass(frozen=True)
+class Made:
+    """A call in a pickle, with everything that it was given already plain."""
+
+    name: str
+    args: list[Any]
+    state: Any
+    items: list[Any]
+    pairs: list[tuple[Any, Any]]
+
+
+def make(made: Made) -> Any:
+    """The call's value, or NotImplemented if it is not one that we know."""
+    maker = _MAKERS.get(made.name)
+    return maker(made) if maker else NotImplemented
+
+
+def mapping(empty: dict[Any, Any], pairs: Iterable[Any]) -> Any:
+    """Fill `empty`; where keys were objects and are now dicts or tensors, give a list of pairs."""
+    pairs = [(key, value) for key, value in pairs]
+    if not all(_is_key(key) for key, _ in pairs):
+        return pairs
+    for key, value in pairs:
+        empty[key] = value
+    return empty
+
+
+def _is_key(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_key, value))
+    return type(value).__hash__ is not None and not isinstance(value, torch.Tensor)
+
+
+def _filled(empty: dict[Any, Any], made: Made) -> Any:
+    first = made.args[0] if made.args else []
+    given = first.items() if isinstance(first, dict) else _sequence(first)
+    return mapping(empty, [*(_sequence(pair) for pair in given), *made.pairs])
+
+
+def _sequence(value: Any) -> list[Any]:
+    # Iterating a tensor could take time and memory out of all proportion to the file.
+    if not isinstance(value, list | tuple):
+        raise TypeError("a list was expected")
+    return list(value)
+
+
+def _members(made: Made) -> list[Any]:
+    return [*(_sequence(made.args[0]) if made.args else []), *made.items]
+
+
+def _ordered(made: Made) -> Any:
+    value = _filled(OrderedDict(), made)
+    if isinstance(value, OrderedDict) and isinstance(made.state, dict):
+        metadata = made.state.get("_metadata")
+        if isinstance(metadata, dict):
+            vars(value)["_metadata"] = metadata
+    return value
+
+
+def _set(made: Made) -> Any:
+    members = _members(made)
+    return set(members) if all(map(_is_key, members)) else members
+
+
+def _namespace(made: Made) -> Namespace:
+    return Namespace(**(made.state or {}))
+
+
+def _bytes(made: Made) -> Any:
+    match made.args:
+        case []:
+            return b""
+        case [bytes(data)]:
+            return data
+        case [str(text), "latin1" | "latin-1"]:
+            return text.encode("latin-1")
+    return NotImplemented
+
+
+def _raw(data: Any) -> bytes:
+    if isinstance(data, str):
+        return data.encode("utf-8", "surrogateescape")
+    if not isinstance(data, bytes):
+        raise TypeError("bytes were expected")
+    return data
+
+
+def _datetime(made: Made) -> datetime:
+    packed, zone = _raw(made.args[0]), made.args[1:]
+    if len(packed) != 10:
+        raise ValueError("a date is not ten bytes long")
+    year, microsecond = int.from_bytes(packed[:2]), int.from_bytes(packed[7:])
+    month, day, hour, minute, second = packed[2:7]
+    moment = datetime(year, month & 0x7F, day, hour, minute, second, microsecond)
+    match zone:
+        case []:
+            return moment
+        case [{"__args__": [{"__args__": [int(days), int(seconds), _]}, *_]}]:
+            return moment.replace(tzinfo=timezone(timedelta(days, seconds)))
+        case [{"__class__": "pytz._UTC"}]:
+            return moment.replace(tzinfo=UTC)
+    return NotImplemented
+
+
+def _dtype(made: Made) -> Any:
+    """A dtype is kept as its text, such as "<f4"."""
+    match made.args, made.state:
+        case [str(code), *_], (_, str(order), *_):
+            return order + code
+    return NotImplemented
+
+
+def _elements(data: Any, dtype: Any) -> Any:
+    if not (isinstance(dtype, str) and _ARRAY_DTYPE.fullmatch(dtype)):
+        return None
+    array = np.frombuffer(_raw(data), dtype)
+    array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind == "U" and array.view(np.uint32).max(initial=0) > 0x10FFFF:
+        raise ValueError("an array's text is not Unicode")
+    return array
+
+
+def _array(made: Made) -> Any:
+    if made.name.endswith("_frombuffer"):
+        data, dtype, shape, order = made.args[:4]
+    elif len(made.state) == 5:
+        _, shape, dtype, fortran, data = made.state
+        order = "F" if fortran is True else "C"
+    else:
+        return NotImplemented
+    if isinstance(data, list):  # An array of objects.
+        return data
+    array = _elements(data, dtype)
+    return NotImplemented if array is None else array.reshape(_sequence(shape), order=order)
+
+
+def _scalar(made: Made) -> Any:
+    dtype, data = made.args
+    array = _elements(data, dtype)
+    return NotImplemented if array is None else array.reshape(())[()]
+
+
+def _device(made: Made) -> Any:
+    try:
+        return torch.device(*made.args)
+    except RuntimeError:  # A vendor's device type, which only its own plugin knows.
+        return NotImplemented
+
+
+_MAKERS: dict[str, Callable[[Made], Any]] = {
+    "builtins.dict": lambda made: _filled({}, made),
+    "builtins.list": _members,
+    "builtins.set": _set,
+    "builtins.frozenset": _set,
+    "builtins.complex": lambda made: complex(*made.args),
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "_codecs.encode": _bytes,
+    "collections.OrderedDict": _ordered,
+    "collections.Counter": lambda made: _filled(Counter(), made),
+    "collections.defaultdict": lambda made: mapping(
+        defaultdict(_FACTORIES.get(str(made.args[0])) if made.args else None), made.pairs
+    ),
+    "collections.deque": lambda made: deque(_members(made), *made.args[1:]),
+    "argparse.Namespace": _namespace,
+    "munch.Munch": lambda made: mapping(Munch(), made.pairs),
+    "datetime.datetime": _datetime,
+    "numpy.dtype": _dtype,
+    "numpy._core.multiarray._reconstruct": _array,
+    "numpy._core.numeric._frombuffer": _array,
+    "numpy._core.multiarray.scalar": _scalar,
+    "torch.Size": lambda made: torch.Size(_members(made)),
+    "torch.device": _device,
+    "torch.serialization._get_layout": lambda made: made.args[0],
+}
+for _module in ("pathlib", "pathlib._local"):
+    for _pure in ("", "Pure"):
+        _MAKERS[f"{_module}.{_pure}PosixPath"] = lambda made: Path(*made.args)
+        _MAKERS[f"{_module}.{_pure}WindowsPath"] = lambda made: Path(
+            PureWindowsPath(*made.args).as_posix()
+        )
