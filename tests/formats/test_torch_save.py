@@ -116,6 +116,9 @@ def test_plain_values_keep_their_types(reread):
         Namespace(lr=0.1),
         Munch(a=Munch(b=1)),
         Path("a/b"),
+        frozenset([1]),
+        datetime.date(2024, 2, 29),
+        datetime.timedelta(hours=36),
         datetime.datetime(2024, 2, 29, 1, 2, 3, 4),
         datetime.datetime(2024, 2, 29, tzinfo=zone),
     ]

@@ -147,7 +147,7 @@ class _Machine:
             case "EMPTY_SET":
                 return Call(SET)
             case "FROZENSET":
-                return Call(SET, items=self._since_mark())
+                return Call(Name("builtins.frozenset"), items=self._since_mark())
             case "GLOBAL":
                 return _name(*argument.split(" ", 1))
             case "STACK_GLOBAL":

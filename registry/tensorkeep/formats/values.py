@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -81,7 +81,8 @@ def _ordered(made: Made) -> Any:
 
 def _set(made: Made) -> Any:
     members = _members(made)
-    return set(members) if all(map(_is_key, members)) else members
+    kind = frozenset if made.name.endswith("frozenset") else set
+    return kind(members) if all(map(_is_key, members)) else members
 
 
 def _namespace(made: Made) -> Namespace:
@@ -117,11 +118,16 @@ def _datetime(made: Made) -> datetime:
     match zone:
         case []:
             return moment
-        case [{"__args__": [{"__args__": [int(days), int(seconds), _]}, *_]}]:
-            return moment.replace(tzinfo=timezone(timedelta(days, seconds)))
+        case [{"__class__": "datetime.timezone", "__args__": [offset, *_]}]:
+            return moment.replace(tzinfo=timezone(offset))
         case [{"__class__": "pytz._UTC"}]:
             return moment.replace(tzinfo=UTC)
     return NotImplemented
+
+
+def _date(made: Made) -> date:
+    high, low, month, day = _raw(made.args[0])
+    return date(high << 8 | low, month, day)
 
 
 def _dtype(made: Made) -> Any:
@@ -187,6 +193,8 @@ _MAKERS: dict[str, Callable[[Made], Any]] = {
     "argparse.Namespace": _namespace,
     "munch.Munch": lambda made: mapping(Munch(), made.pairs),
     "datetime.datetime": _datetime,
+    "datetime.date": _date,
+    "datetime.timedelta": lambda made: timedelta(*made.args),
     "numpy.dtype": _dtype,
     "numpy._core.multiarray._reconstruct": _array,
     "numpy._core.numeric._frombuffer": _array,

@@ -1,0 +1,1 @@
+"""Evaluation jobs: score checkpoints and record the results on them."""

@@ -1,0 +1,93 @@
+"""Find and call the user's own functions, named as `pkg.mod:function`."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from munch import Munch
+
+from tensorkeep.errors import InvalidInputError, TensorkeepError
+
+_LIBRARIES = (Path(torch.__file__).parent.parent, Path(inspect.__file__).parent)
+_OURS = Path(__file__).parent.parent
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Report an exception in the user's code as one line that says where it was raised."""
+    try:
+        yield
+    except TensorkeepError:
+        raise
+    except Exception as error:
+        theirs = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not any(map(Path(frame.filename).is_relative_to, (_OURS, *_LIBRARIES)))
+            and not frame.filename.startswith("<")
+        ]
+        where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+        raise InvalidInputError(f"{what} raised {type(error).__name__}{where}: {error}") from error
+
+
+def find(spec: str) -> Callable[..., Any]:
+    """Modules are looked for in the current folder first. `pkg/mod.py:function` works too."""
+    module_name, _, name = spec.rpartition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not name or "" in module_name.split("."):
+        raise InvalidInputError(
+            f"{spec!r} does not name a function. Write pkg.mod:function, for a module that can be"
+            " imported from the current folder."
+        )
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    with user_code(f"Importing {module_name}"):
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise InvalidInputError(
+                f"No module {module_name} in {Path.cwd()} or among the installed packages."
+                " Run the command from the folder that holds it."
+            ) from None
+    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise InvalidInputError(
+            f"{module_name} has no function {name!r}. It defines: {', '.join(own) or 'none'}."
+        )
+    found: Callable[..., Any] = function
+    return found
+
+
+def built(build: Callable[..., Any], config: Munch) -> torch.nn.Module:
+    """`build(config)`, or `build()` if it takes no argument."""
+    name = f"{getattr(build, '__name__', 'build')}()"
+    with user_code(name):
+        model = build(config) if _takes_config(build) else build()
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidInputError(
+            f"{name} returned a {type(model).__name__}. Return the model, a torch.nn.Module."
+        )
+    return model
+
+
+def _takes_config(build: Callable[..., Any]) -> bool:
+    for first in inspect.signature(build).parameters.values():
+        if first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+            return False
+        # `build(num_classes=10)` has an argument, but a config is not what it wants.
+        return first.default is first.empty or first.name in ("config", "cfg", "conf", "hparams")
+    return False
