@@ -1,0 +1,1 @@
+"""Bytes: blocks, packs and manifests, in a folder or in S3."""

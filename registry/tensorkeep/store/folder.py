@@ -1,0 +1,156 @@
+"""A store in a folder."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tensorkeep.errors import CorruptError, UnavailableError
+from tensorkeep.store.base import MissingFileError
+
+
+@contextmanager
+def explained(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if verb == "read" and isinstance(error, FileNotFoundError):
+            raise MissingFileError(f"{path} is missing") from error
+        raise UnavailableError(
+            f"Cannot {verb} {path}: {error.strerror or error}. "
+            "Check the disk's free space and the folder's permissions, then try again."
+        ) from error
+
+
+def fsync(descriptor: int) -> None:
+    # On macOS a plain fsync stops at the drive's cache. Network volumes refuse the full one.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def fsync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    """Like mkdir -p, but each new folder survives a power cut."""
+    if not path.is_dir():
+        make_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        fsync_directory(path.parent)
+
+
+class _Upload:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+        self._size = 0
+        with explained("write", path):
+            make_directory(path.parent)
+            self._file = self._partial.open("xb", buffering=0)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        with explained("write", self._path):
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            if hasattr(os, "posix_fadvise"):
+                # This starts writeback now, so the disk works while the next block is hashed.
+                os.posix_fadvise(self._file.fileno(), self._size, len(data), os.POSIX_FADV_DONTNEED)
+        self._size += len(data)
+
+    def finish(self) -> None:
+        with explained("write", self._path):
+            fsync(self._file.fileno())
+            self._file.close()
+            self._partial.replace(self._path)
+            # The folder too: without this, a power cut can forget the rename.
+            fsync_directory(self._path.parent)
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            self._partial.unlink()
+
+
+class _Download:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with explained("read", path):
+            self._descriptor = os.open(path, os.O_RDONLY)
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        with explained("read", self._path):
+            while into:
+                count = os.preadv(self._descriptor, [into], offset)
+                if not count:
+                    raise CorruptError(f"{self._path} is cut short")
+                offset, into = offset + count, into[count:]
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class FolderStore:
+    local = True
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.url = str(root)
+
+    def create(self, name: str) -> _Upload:
+        return _Upload(self.root / name)
+
+    def put(self, name: str, data: bytes) -> None:
+        path = self.root / name
+        if not data:
+            # An empty file cannot be half written, and needs no free block on a full disk.
+            with explained("write", path):
+                make_directory(path.parent)
+                path.touch()
+                fsync_directory(path.parent)
+            return
+        upload = _Upload(path)
+        try:
+            upload.write(data)
+            upload.finish()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def open(self, name: str) -> _Download:
+        return _Download(self.root / name)
+
+    def get(self, name: str) -> bytes:
+        with explained("read", self.root / name):
+            return (self.root / name).read_bytes()
+
+    def size(self, name: str) -> int | None:
+        with explained("read", self.root / name), suppress(FileNotFoundError):
+            return (self.root / name).stat().st_size
+        return None
+
+    def list(self, prefix: str) -> Iterator[tuple[str, int]]:
+        entries = []
+        with explained("read", self.root / prefix), suppress(FileNotFoundError):
+            entries = [*os.scandir(self.root / prefix)]
+        for entry in entries:
+            if entry.is_dir():
+                yield from self.list(f"{prefix}{entry.name}/")
+            else:
+                # A file that was deleted a moment ago is still named, with no size.
+                yield prefix + entry.name, self.size(prefix + entry.name) or 0
+
+    def delete(self, name: str) -> None:
+        with explained("delete", self.root / name):
+            (self.root / name).unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""The manifest: all that is needed to make one checkpoint from blobs, as checksummed JSON."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from tensorkeep.errors import ConflictError, CorruptError
+from tensorkeep.settings import FORMAT
+from tensorkeep.store import tree
+
+_OPEN, _MIDDLE, _CLOSE = b'{"blake3":"', b'","manifest":', b"}\n"
+
+
+class BlobRef(NamedTuple):
+    id: str
+    size: int
+    optimizer: bool
+    """Whether it goes when the checkpoint is slimmed."""
+
+
+class Piece(NamedTuple):
+    """Contiguous bytes in a blob: a whole tensor, or the box at `start` of a sharded one."""
+
+    blob: int
+    """An index into the manifest's blobs."""
+    offset: int
+    start: list[int] | None = None
+    shape: list[int] | None = None
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    width: int
+    """Bytes per element."""
+    shape: list[int]
+    memory_format: str | None
+    pieces: list[Piece]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.width
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self.pieces) and self.pieces[0].start is not None
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a manifest says of its origin. Attached samples have a `file` name."""
+
+    project: str
+    run: str
+    step: int | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    config: dict[Any, Any] = field(default_factory=dict)
+    signature: dict[str, Any] | None = None
+    file: str | None = None
+    origin: dict[str, Any] | None = None
+    """Where an imported checkpoint came from."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    created: float
+    label: Label
+    tree: tree.Node
+    """Its tensor nodes are indices into `tensors`; tied tensors have one index."""
+    tensors: list[Tensor]
+    blobs: list[BlobRef]
+
+    def to_bytes(self) -> bytes:
+        fields = {
+            "format": FORMAT,
+            "id": self.id,
+            "created": self.created,
+            "label": {name: tree.encode(value) for name, value in vars(self.label).items()},
+            "tree": self.tree,
+            "tensors": self.tensors,
+            "blobs": self.blobs,
+        }
+        body = json.dumps(
+            fields, separators=(",", ":"), allow_nan=False, check_circular=False
+        ).encode()
+        return _seal(body)
+
+    @staticmethod
+    def from_bytes(data: bytes, expected_id: str) -> "Manifest":
+        body = data[len(_OPEN) + 64 + len(_MIDDLE) : -len(_CLOSE)]
+        if data != _seal(body):
+            raise CorruptError("its manifest fails its checksum")
+        try:
+            fields = json.loads(body)
+            if fields["format"] > FORMAT:
+                raise newer_format(f"Checkpoint {expected_id}", fields["format"])
+            if fields["id"] != expected_id:
+                raise CorruptError("its manifest is that of another checkpoint")
+            return Manifest(
+                fields["id"],
+                fields["created"],
+                Label(**{name: tree.decode(node) for name, node in fields["label"].items()}),
+                fields["tree"],
+                [
+                    Tensor(dtype, width, shape, layout, [Piece(*piece) for piece in pieces])
+                    for dtype, width, shape, layout, pieces in fields["tensors"]
+                ],
+                [BlobRef(*blob) for blob in fields["blobs"]],
+            )
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            raise CorruptError(f"its manifest is malformed ({error!r})") from error
+
+
+def _seal(body: bytes) -> bytes:
+    return b"".join((_OPEN, blake3(body).hexdigest().encode(), _MIDDLE, body, _CLOSE))
+
+
+def newer_format(what: str, version: object) -> ConflictError:
+    return ConflictError(
+        f"{what} has format {version}, which is newer than this tensorkeep reads. "
+        "Upgrade tensorkeep; nothing was changed."
+    )
