@@ -1,0 +1,1 @@
+"""SQL: tables, transactions and queries. It returns records, never rows."""

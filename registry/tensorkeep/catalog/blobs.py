@@ -1,0 +1,164 @@
+"""Where blobs lie, which of them are still needed, and which files may go."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.tables import blobs, condemned, job_pins, packs, refs
+from tensorkeep.store.packs import Blob, Pack
+
+_LOCATION = sa.select(*(column for column in blobs.c if column.name != "damaged"))
+_deltas = blobs.alias("deltas")
+_IS_BASE = sa.exists().where(_deltas.c.base == blobs.c.id)
+
+
+class PackUse(NamedTuple):
+    name: str
+    size: int
+    live: int
+    dead: int
+    verified: float
+    bad_index: bool
+
+
+def _row(blob: Blob) -> dict[str, Any]:
+    return dict(zip(blobs.c.keys(), (*blob, False), strict=True))
+
+
+def find(tx: Tx, ids: Iterable[str], *conditions: Any) -> dict[str, Blob]:
+    return {
+        row.id: Blob(*row)
+        for batch in batches(ids)
+        for row in tx.rows(_LOCATION.where(blobs.c.id.in_(batch), *conditions))
+    }
+
+
+def locate(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
+    """These blobs and their bases."""
+    found = find(tx, ids)
+    return found | find(tx, {blob.base for blob in found.values() if blob.base})
+
+
+def sound_and_raw(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
+    """Those that a save may reuse, or a delta may have as its base."""
+    return find(tx, ids, blobs.c.base.is_(None), ~blobs.c.damaged)
+
+
+def bases(tx: Tx, ids: Iterable[str]) -> set[str]:
+    return set(find(tx, ids, _IS_BASE))
+
+
+def all_ids(tx: Tx) -> set[str]:
+    return set(tx.scalars(sa.select(blobs.c.id)))
+
+
+def damaged(tx: Tx, among: Iterable[str] | None = None) -> set[str]:
+    if among is not None:
+        return set(find(tx, among, blobs.c.damaged))
+    return set(tx.scalars(sa.select(blobs.c.id).where(blobs.c.damaged)))
+
+
+def in_pack(tx: Tx, name: str) -> list[Blob]:
+    query = _LOCATION.where(blobs.c.pack == name).order_by(blobs.c.offset)
+    return [Blob(*row) for row in tx.rows(query)]
+
+
+def add_packs(tx: Tx, written: Iterable[Pack], *, verified: float | None = None) -> None:
+    when = tx.now if verified is None else verified
+    rows = [
+        {"name": p.name, "size": p.size, "payload": sum(blob.stored for blob in p.blobs)}
+        | {"verified": when, "bad_index": False}
+        for p in written
+    ]
+    tx.many(tx.upsert(packs).on_conflict_do_nothing(), rows)
+
+
+def add(tx: Tx, fresh: Collection[Blob]) -> None:
+    """Point each blob at a fresh copy, whatever its row said. Bases must come first."""
+    insert = tx.upsert(blobs)
+    changes = {name: insert.excluded[name] for name in blobs.c.keys() if name != "id"}  # noqa: SIM118
+    tx.many(insert.on_conflict_do_update(index_elements=["id"], set_=changes), [*map(_row, fresh)])
+
+
+def _unchanged(blob: Blob) -> sa.ColumnElement[bool]:
+    return sa.and_(blobs.c.id == blob.id, blobs.c.pack == blob.pack, blobs.c.offset == blob.offset)
+
+
+def swap(tx: Tx, old: Blob, new: Blob) -> bool:
+    """Move a blob, unless its row has changed since it was read."""
+    return tx.execute(blobs.update().where(_unchanged(old)).values(_row(new))) > 0
+
+
+def set_damaged(tx: Tx, blob: Blob, value: bool) -> bool:
+    """False if the blob has moved, so that the finding is about a copy that no longer counts."""
+    return tx.execute(blobs.update().where(_unchanged(blob)).values(damaged=value)) > 0
+
+
+def drop_unreachable(tx: Tx, candidates: Iterable[str] | None) -> set[str]:
+    """Drop those of the blobs (None for all) that nothing needs. Returns the packs they were in."""
+    unreachable = sa.select(blobs.c.id, blobs.c.pack, blobs.c.base).where(
+        ~sa.exists().where(refs.c.blob_id == blobs.c.id),
+        ~sa.exists().where(job_pins.c.blob_id == blobs.c.id),
+        ~_IS_BASE,
+    )
+    if candidates is None:
+        rows = list(tx.rows(unreachable))
+    else:
+        queries = (unreachable.where(blobs.c.id.in_(batch)) for batch in batches(candidates))
+        rows = [row for query in queries for row in tx.rows(query)]
+    for batch in batches(row.id for row in rows):
+        tx.execute(blobs.delete().where(blobs.c.id.in_(batch)))
+    released = {row.base for row in rows if row.base}
+    return {row.pack for row in rows} | (drop_unreachable(tx, released) if released else set())
+
+
+def pack_use(tx: Tx, names: Iterable[str] | None = None) -> list[PackUse]:
+    total = sa.func.coalesce(sa.func.sum(blobs.c.stored), 0)
+    live = sa.select(total).where(blobs.c.pack == packs.c.name).scalar_subquery()
+    query = sa.select(packs, live.label("live"))
+    queries = (
+        [query] if names is None else [query.where(packs.c.name.in_(b)) for b in batches(names)]
+    )
+    return [
+        PackUse(r.name, r.size, int(r.live), r.payload - int(r.live), r.verified, r.bad_index)
+        for each in queries
+        for r in tx.rows(each)
+    ]
+
+
+def condemn_empty(tx: Tx, names: Iterable[str] | None) -> list[PackUse]:
+    """Condemn those of the packs that hold no blob, and return the others."""
+    use = pack_use(tx, names)
+    empty = [pack.name for pack in use if not pack.live]
+    for batch in batches(empty):
+        tx.execute(packs.delete().where(packs.c.name.in_(batch)))
+    condemn(tx, empty)
+    return [pack for pack in use if pack.live]
+
+
+def condemn(tx: Tx, names: Collection[str]) -> None:
+    if names:
+        tx.advance()
+        tx.many(tx.upsert(condemned).on_conflict_do_nothing(), [{"name": name} for name in names])
+
+
+def condemned_files(tx: Tx) -> list[str]:
+    return tx.scalars(sa.select(condemned.c.name).order_by(condemned.c.name))
+
+
+def forget_files(tx: Tx, names: Iterable[str]) -> None:
+    for batch in batches(names):
+        tx.execute(condemned.delete().where(condemned.c.name.in_(batch)))
+
+
+def set_verified(tx: Tx, name: str, *, bad_index: bool) -> None:
+    update = packs.update().where(packs.c.name == name)
+    tx.execute(update.values(verified=tx.now, bad_index=bad_index))
+
+
+def on_abandoned_bases(tx: Tx) -> list[Blob]:
+    """The deltas whose base no checkpoint refers to any more."""
+    abandoned = ~sa.exists().where(refs.c.blob_id == blobs.c.base)
+    return [Blob(*row) for row in tx.rows(_LOCATION.where(blobs.c.base.is_not(None), abandoned))]

@@ -1,0 +1,159 @@
+"""Checkpoints and attached samples, and the blobs that each refers to."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog import marks
+from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.runs import within
+from tensorkeep.catalog.tables import checkpoints, refs, runs
+from tensorkeep.records import Attachment, Checkpoint, moment
+from tensorkeep.refs import Target
+from tensorkeep.store.manifest import Manifest
+
+
+class Row(NamedTuple):
+    """A checkpoint, with what retention needs to know of it."""
+
+    checkpoint: Checkpoint
+    run_id: int
+    has_optimizer: bool
+    mirrored: int
+    registered: str | None
+
+
+_c = checkpoints.c
+_ORDER = (_c.rank, _c.step, _c.generation)
+_IS_CHECKPOINT = _c.file.is_(None)
+_ROWS = sa.select(
+    *(_c.id, runs.c.project, runs.c.name, _c.step, _c.metrics, _c.size, _c.created, _c.pinned),
+    *(_c.slimmed, _c.trashed, _c.optimizer_size, _c.run_id, _c.mirrored, _c.registered),
+).join_from(checkpoints, runs)
+
+
+def _row(fields: Any) -> Row:
+    *start, size, created, pinned, slimmed, trashed, optimizer, run_id, mirrored, registered = (
+        fields
+    )
+    id_, project, run, step, metrics = start
+    size -= optimizer if slimmed else 0
+    checkpoint = Checkpoint(
+        id_, project, run, step or 0, metrics, size, moment(created), pinned, slimmed, trashed
+    )
+    return Row(checkpoint, run_id, optimizer is not None and not slimmed, mirrored, registered)
+
+
+def by_ids(tx: Tx, ids: Iterable[str]) -> dict[str, Row]:
+    """In the trash or not, and attached samples too."""
+    queries = (_ROWS.where(_c.id.in_(batch)) for batch in batches(ids))
+    return {row.id: _row(row) for query in queries for row in tx.rows(query)}
+
+
+def by_id(tx: Tx, checkpoint_id: str) -> Row | None:
+    return by_ids(tx, [checkpoint_id]).get(checkpoint_id)
+
+
+def live(tx: Tx, target: Target | None) -> list[Row]:
+    """Oldest first within each run, without the trash."""
+    query = _ROWS.where(within(target), _IS_CHECKPOINT, ~_c.trashed)
+    return [_row(row) for row in tx.rows(query.order_by(_c.run_id, *_ORDER))]
+
+
+def newest(tx: Tx, run_id: int, step: int | None = None) -> Checkpoint | None:
+    query = _ROWS.where(_c.run_id == run_id, _IS_CHECKPOINT, ~_c.trashed)
+    if step is not None:
+        query = query.where(_c.step == step)
+    row = tx.first(query.order_by(*(column.desc() for column in _ORDER)).limit(1))
+    return _row(row).checkpoint if row else None
+
+
+def attachments(tx: Tx, target: Target | None) -> list[Attachment]:
+    query = sa.select(_c.id, runs.c.project, runs.c.name, _c.file, _c.step, _c.size, _c.created)
+    query = query.join_from(checkpoints, runs).where(within(target), ~_IS_CHECKPOINT, ~_c.trashed)
+    rows = tx.rows(query.order_by(_c.generation))
+    return [Attachment(*row[:-1], created=moment(row.created)) for row in rows]  # type: ignore[misc]
+
+
+def origins(tx: Tx, run_id: int) -> dict[str, dict[str, Any]]:
+    """Where each imported checkpoint of the run came from, by id, the trash included."""
+    query = sa.select(_c.id, _c.origin).where(_c.run_id == run_id, _c.origin.is_not(None))
+    return {row.id: row.origin for row in tx.rows(query)}
+
+
+def all_ids(tx: Tx) -> dict[str, str | None]:
+    """Every row's id, with the file name of those that are attached samples."""
+    return {row.id: row.file for row in tx.rows(sa.select(_c.id, _c.file))}
+
+
+def backfill_rank(tx: Tx, run_id: int, step: int) -> int | None:
+    """The rank that puts an imported step before the later steps that the run already has."""
+    later = sa.and_(_c.run_id == run_id, _IS_CHECKPOINT, ~_c.trashed, _c.step > step)
+    rank: int | None = tx.scalar(sa.select(sa.func.min(_c.rank)).where(later))
+    return rank
+
+
+def add(tx: Tx, manifest: Manifest, run_id: int, rank: int | None = None) -> None:
+    """Commit a manifest whose blobs all have rows."""
+    rank = rank or tx.advance()
+    insert(tx, manifest, run_id, rank, tx.advance())
+    refer(tx, manifest)
+    marks.add(tx, [manifest.id], f"{marks.SAVED}-{rank}")
+
+
+def insert(tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int) -> None:
+    optimizer = [blob.size for blob in manifest.blobs if blob.optimizer]
+    tx.execute(
+        checkpoints.insert().values(
+            id=manifest.id,
+            run_id=run_id,
+            rank=rank,
+            generation=generation,
+            step=manifest.label.step,
+            file=manifest.label.file,
+            origin=manifest.label.origin,
+            created=manifest.created,
+            metrics=manifest.label.metrics,
+            size=sum(blob.size for blob in manifest.blobs),
+            optimizer_size=sum(optimizer) if optimizer else None,
+            pinned=False,
+            trashed=False,
+            slimmed=False,
+            mirrored=0,
+        )
+    )
+
+
+def refer(tx: Tx, manifest: Manifest) -> None:
+    # A blob that both the weights and the optimizer hold must survive slimming.
+    needed = {blob.id for blob in manifest.blobs if not blob.optimizer}
+    rows = [
+        {"checkpoint_id": manifest.id, "blob_id": blob_id, "optimizer": blob_id not in needed}
+        for blob_id in {blob.id for blob in manifest.blobs}
+    ]
+    tx.many(refs.insert(), rows)
+
+
+def update(tx: Tx, ids: Iterable[str], **values: Any) -> None:
+    for batch in batches(ids):
+        tx.execute(checkpoints.update().where(_c.id.in_(batch)).values(**values))
+
+
+def holding(tx: Tx, blob_ids: Iterable[str]) -> set[str]:
+    """The ids of the checkpoints that refer to any of these blobs."""
+    query = sa.select(refs.c.checkpoint_id).distinct()
+    return {
+        checkpoint_id
+        for batch in batches(blob_ids)
+        for checkpoint_id in tx.scalars(query.where(refs.c.blob_id.in_(batch)))
+    }
+
+
+def blobs_of(tx: Tx, ids: Iterable[str]) -> set[str]:
+    query = sa.select(refs.c.blob_id).distinct()
+    return {
+        blob_id
+        for batch in batches(ids)
+        for blob_id in tx.scalars(query.where(refs.c.checkpoint_id.in_(batch)))
+    }

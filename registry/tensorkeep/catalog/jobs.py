@@ -1,0 +1,63 @@
+"""Jobs: each owns the files named after it, and pins the blobs that it means to reuse."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog import holds
+from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.tables import dead_jobs, job_pins
+from tensorkeep.errors import UnavailableError
+
+_REMEMBERED_SECONDS = 90 * 24 * 3600
+
+
+class JobExpiredError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A write stalled for so long that it was given up as dead, and it committed nothing. "
+            "Try it again."
+        )
+
+
+def pin(tx: Tx, job: str, blob_ids: Collection[str]) -> None:
+    if not holds.exists(tx, job):
+        raise JobExpiredError
+    rows = [{"job_id": job, "blob_id": blob_id} for blob_id in blob_ids]
+    tx.many(tx.upsert(job_pins).on_conflict_do_nothing(), rows)
+
+
+def _end(tx: Tx, job: str) -> bool:
+    tx.execute(job_pins.delete().where(job_pins.c.job_id == job))
+    return holds.drop(tx, [job]) > 0
+
+
+def complete(tx: Tx, job: str) -> None:
+    if not _end(tx, job):
+        raise JobExpiredError
+
+
+def abandon(tx: Tx, job: str) -> bool:
+    """Close a job for good. True if its files are debris, and False if it had committed."""
+    if _end(tx, job):
+        tx.execute(dead_jobs.insert().values(id=job, closed=tx.now))
+    return tx.first(sa.select(dead_jobs.c.id).where(dead_jobs.c.id == job)) is not None
+
+
+def expire(tx: Tx) -> list[str]:
+    """Close the jobs whose holders have stopped renewing them."""
+    return [job.id for job in holds.find(tx, "job") if not job.live and abandon(tx, job.id)]
+
+
+def bury(tx: Tx, ids: Collection[str]) -> None:
+    """Record jobs that only the store knows of as dead."""
+    rows = [{"id": job, "closed": tx.now} for job in ids]
+    tx.many(tx.upsert(dead_jobs).on_conflict_do_nothing(), rows)
+
+
+def dead(tx: Tx) -> set[str]:
+    return set(tx.scalars(sa.select(dead_jobs.c.id)))
+
+
+def forget_old(tx: Tx) -> None:
+    tx.execute(dead_jobs.delete().where(dead_jobs.c.closed < tx.now - _REMEMBERED_SECONDS))

@@ -1,0 +1,54 @@
+"""The marks that the store has, or is owed. A transaction adds them; they are written after it."""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.tables import marks
+from tensorkeep.store.layout import Mark
+
+SAVED = "saved"
+"""The commit marker. Its full name is `saved-RANK`."""
+TRASHED, SLIMMED, UNDELETED = "trashed", "slimmed", "undeleted"
+PINNED, UNPINNED = "pinned", "unpinned"
+SHED = "shed"
+"""The optimizer state is gone for good."""
+FREED = "freed"
+"""The tombstone, which is the only mark that stays."""
+
+_MARKS = sa.select(marks.c.checkpoint_id, marks.c.generation, marks.c.event)
+
+
+def add(tx: Tx, checkpoint_ids: Iterable[str], event: str) -> None:
+    insert(tx, [Mark(each, tx.advance(), event) for each in checkpoint_ids], written=False)
+
+
+def insert(tx: Tx, found: Iterable[Mark], *, written: bool) -> None:
+    rows = [dict(zip(marks.c.keys(), (*mark, written), strict=True)) for mark in found]
+    tx.many(tx.upsert(marks).on_conflict_do_nothing(), rows)
+
+
+def unwritten(tx: Tx) -> list[Mark]:
+    query = _MARKS.where(marks.c.written == sa.false()).order_by(marks.c.generation)
+    return [Mark(*row) for row in tx.rows(query)]
+
+
+def every(tx: Tx) -> list[Mark]:
+    return [Mark(*row) for row in tx.rows(_MARKS)]
+
+
+def set_written(tx: Tx, through: int) -> None:
+    owed = sa.and_(marks.c.written == sa.false(), marks.c.generation <= through)
+    tx.execute(marks.delete().where(owed, marks.c.event == FREED))
+    tx.execute(marks.update().where(owed).values(written=True))
+
+
+def take(tx: Tx, checkpoint_ids: Iterable[str]) -> list[Mark]:
+    """Forget the marks of these checkpoints, and return them."""
+    taken = []
+    for batch in batches(checkpoint_ids):
+        theirs = marks.c.checkpoint_id.in_(batch)
+        taken += [Mark(*row) for row in tx.rows(_MARKS.where(theirs))]
+        tx.execute(marks.delete().where(theirs))
+    return taken

@@ -1,0 +1,117 @@
+"""Logged metrics, in chunks of packed points. None of this passes the gate."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.tables import chunks, runs, segments, series
+
+POINT = struct.Struct("<qdd")
+"""Step, value and time."""
+
+
+class Chunk(NamedTuple):
+    metric: str
+    segment: int
+    number: int
+    points: bytes
+
+
+class Segment(NamedTuple):
+    id: int
+    restored_step: int | None
+    rewound_to: int | None
+
+
+def begin_segment(tx: Tx, run_id: int, restored_step: int | None) -> Segment:
+    insert = segments.insert().values(run_id=run_id, restored_step=restored_step)
+    return Segment(tx.scalar(insert.returning(segments.c.id)), restored_step, None)
+
+
+def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    """Store chunks in order, each replacing a shorter form of itself. Safe to repeat."""
+    _note_rewinds(tx, run_id, written)
+    insert = tx.upsert(chunks)
+    grown = {
+        "points": insert.excluded.points,
+        "count": insert.excluded["count"],
+        "unsent": chunks.c.unsent + insert.excluded["count"] - chunks.c["count"],
+    }
+    rows = [
+        {"run_id": run_id, "metric": c.metric, "segment_id": c.segment, "number": c.number}
+        | {"points": c.points, **dict.fromkeys(("count", "unsent"), len(c.points) // POINT.size)}
+        for c in written
+    ]
+    tx.many(insert.on_conflict_do_update(index_elements=chunks.primary_key, set_=grown), rows)
+    _summarize(tx, run_id, written)
+    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now))
+
+
+def _note_rewinds(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    """A segment has rewound the run if it starts a metric before that metric's last step."""
+    firsts = [chunk for chunk in written if chunk.number == 0]
+    if not firsts:
+        return
+    known = {row.metric: row for row in tx.rows(sa.select(series).where(series.c.run_id == run_id))}
+    for chunk in firsts:
+        step, before = POINT.unpack_from(chunk.points)[0], known.get(chunk.metric)
+        if before and before.segment_id < chunk.segment and step < before.last_step:
+            unset = sa.and_(segments.c.id == chunk.segment, segments.c.rewound_to.is_(None))
+            to = sa.func.coalesce(segments.c.restored_step, step)
+            tx.execute(segments.update().where(unset).values(rewound_to=to))
+
+
+def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    rows: dict[str, dict[str, Any]] = {}
+    for chunk in written:
+        points = list(POINT.iter_unpack(chunk.points))
+        finite = [value for _, value, _ in points if math.isfinite(value)]
+        if (earlier := rows.get(chunk.metric)) and earlier["lowest"] is not None:
+            finite += [earlier["lowest"], earlier["highest"]]
+        rows[chunk.metric] = {
+            "run_id": run_id,
+            "metric": chunk.metric,
+            "segment_id": chunk.segment,
+            "last_step": points[-1][0],
+            "last": repr(points[-1][1]),
+            "lowest": min(finite, default=None),
+            "highest": max(finite, default=None),
+        }
+    insert = tx.upsert(series)
+    new, old = insert.excluded, series.c
+    changes = {
+        **{name: new[name] for name in ("segment_id", "last_step", "last")},
+        "lowest": sa.case(
+            (new.lowest < old.lowest, new.lowest), else_=sa.func.coalesce(old.lowest, new.lowest)
+        ),
+        "highest": sa.case(
+            (new.highest > old.highest, new.highest),
+            else_=sa.func.coalesce(old.highest, new.highest),
+        ),
+    }
+    # A process that has lost the run may still be logging; it does not speak for the run.
+    update = insert.on_conflict_do_update(
+        index_elements=series.primary_key, set_=changes, where=new.segment_id >= old.segment_id
+    )
+    tx.many(update, list(rows.values()))
+
+
+def read(tx: Tx, run_id: int, metric: str) -> list[tuple[Segment, bytes]]:
+    """Every segment of the run, oldest first, with the packed points it has of this metric."""
+    query = sa.select(segments.c.id, segments.c.restored_step, segments.c.rewound_to)
+    found = tx.rows(query.where(segments.c.run_id == run_id).order_by(segments.c.id))
+    parts: dict[int, list[bytes]] = {row.id: [] for row in found}
+    theirs = sa.select(chunks.c.segment_id, chunks.c.points).where(
+        chunks.c.run_id == run_id, chunks.c.metric == metric
+    )
+    for segment, points in tx.rows(theirs.order_by(chunks.c.segment_id, chunks.c.number)):
+        parts[segment].append(points)
+    return [(Segment(*row), b"".join(parts[row.id])) for row in found]
+
+
+def names(tx: Tx, run_id: int) -> list[str]:
+    return sorted(tx.scalars(sa.select(series.c.metric).where(series.c.run_id == run_id)))
