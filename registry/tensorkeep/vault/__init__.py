@@ -1,0 +1,1 @@
+"""The protocol that joins the catalog and the store: opening, writing and reading."""

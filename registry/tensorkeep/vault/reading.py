@@ -1,0 +1,129 @@
+"""Reading blobs. Every block is checked, and a blob that has moved is looked up again."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
+
+from tensorkeep.catalog import blobs
+from tensorkeep.errors import CorruptError, TensorkeepError
+from tensorkeep.settings import cpus
+from tensorkeep.store import delta, layout
+from tensorkeep.store.base import Download, Store
+from tensorkeep.store.manifest import Manifest
+from tensorkeep.store.packs import BLOCK, RAW, Blob, Block, Wanted, checksum
+from tensorkeep.store.threads import share
+from tensorkeep.vault.vault import Vault
+
+_OPEN_PACKS = 64
+_REMOTE_THREADS = 16
+
+
+class DamagedBlobError(CorruptError):
+    def __init__(self, blob: Blob, cause: object) -> None:
+        super().__init__(str(cause))
+        self.blob = blob
+
+
+class _Task(NamedTuple):
+    blob: Blob
+    index: int
+    into: memoryview
+
+
+class BlobReader(ExitStack):
+    """Reads given copies of blobs. Their packs stay open, and so readable, until it is closed."""
+
+    def __init__(self, store: Store, located: Mapping[str, Blob]) -> None:
+        """`located` must have the base of every delta that is read."""
+        super().__init__()
+        self._store = store
+        self.located = located
+        self._files: dict[str, Download] = {}
+        self._blocks: dict[Blob, list[tuple[int, Block]]] = {}
+
+    def prepare(self, blob: Blob) -> None:
+        """Open what the blob needs. Only reading is safe from several threads."""
+        if blob in self._blocks:
+            return
+        if blob.base:
+            self.prepare(self.located[blob.base])
+        if blob.pack not in self._files:
+            try:
+                self._files[blob.pack] = self.enter_context(closing(self._store.open(blob.pack)))
+            except CorruptError as error:
+                raise DamagedBlobError(blob, error) from error
+        self._blocks[blob] = list(blob.blocks())
+
+    @property
+    def full(self) -> bool:
+        return len(self._files) >= _OPEN_PACKS
+
+    def read(self, blob: Blob, index: int, into: memoryview) -> tuple[Block, memoryview]:
+        """Decode and check one block. Returns it as it is stored, too."""
+        offset, block = self._blocks[blob][index]
+        stored = into if block.codec == RAW else memoryview(bytearray(block.length))
+        if block.codec != RAW and blob.base:
+            self.read(self.located[blob.base], index, into)
+        try:
+            self._files[blob.pack].read_into(offset, stored)
+            if block.codec != RAW:
+                delta.decode(stored, block.codec, into)
+        except CorruptError as error:
+            raise DamagedBlobError(blob, error) from error
+        if checksum(into) != block.checksum:
+            raise DamagedBlobError(blob, f"a block of {blob.pack} fails its checksum")
+        return block, stored
+
+    def blocks(self, blob: Blob) -> Iterator[tuple[Block, memoryview, memoryview]]:
+        """Each block with its stored and its decoded bytes, valid until the next is drawn."""
+        self.prepare(blob)
+        buffer = memoryview(bytearray(min(blob.size, BLOCK)))
+        for index, start in enumerate(range(0, blob.size, BLOCK)):
+            decoded = buffer[: blob.size - start]
+            yield *self.read(blob, index, decoded), decoded
+
+
+def _read_located(store: Store, located: Mapping[str, Blob], wanted: Iterable[Wanted]) -> None:
+    threads = min(max(cpus(), 4), 16) if store.local else _REMOTE_THREADS
+    rest = sorted(wanted, key=lambda each: located[each.blob][2:4], reverse=True)
+    while rest:
+        with BlobReader(store, located) as reader:
+            tasks = []
+            while rest and not reader.full:
+                blob_id, start, into = rest.pop()
+                reader.prepare(blob := located[blob_id])
+                for offset in range(0, len(into), BLOCK):
+                    index = (start + offset) // BLOCK
+                    tasks.append(_Task(blob, index, into[offset : offset + BLOCK]))
+
+            def work(drawn: Iterator[_Task], reader: BlobReader = reader) -> None:
+                for task in drawn:
+                    reader.read(*task)
+
+            share(work, tasks, threads)
+
+
+def read_blobs(vault: Vault, wanted: Sequence[Wanted]) -> None:
+    ids = {each.blob for each in wanted}
+    located = vault.query(lambda tx: blobs.locate(tx, ids))
+    while True:
+        if not ids <= located.keys():
+            raise CorruptError("the catalog has no record of some of its tensors")
+        try:
+            return _read_located(vault.store, located, wanted)
+        except DamagedBlobError as error:
+            located = vault.query(lambda tx: blobs.locate(tx, ids))
+            if located.get(error.blob.id) == error.blob:
+                note_damage(vault, error.blob)
+                raise
+
+
+def note_damage(vault: Vault, blob: Blob) -> bool:
+    """So that the next save writes this blob again. False if that copy no longer counts."""
+    with suppress(TensorkeepError), vault.database.gate() as tx:
+        return blobs.set_damaged(tx, blob, True)
+    return True
+
+
+def read_manifest(store: Store, checkpoint_id: str) -> Manifest:
+    return Manifest.from_bytes(store.get(layout.manifest(checkpoint_id)), checkpoint_id)
