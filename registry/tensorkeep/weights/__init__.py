@@ -1,0 +1,1 @@
+"""Tensors: the state codec, staging, prefixes, and loading onto a device."""

@@ -1,0 +1,134 @@
+"""Finding things in a manifest's tree: its tensors, its optimizers, and the model's weights."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkeep.errors import MismatchError, NotFoundError
+from tensorkeep.store import tree
+from tensorkeep.store.tree import Node, Where
+from tensorkeep.weights.prefixes import Names, normalized_names
+
+_USUAL = ("model", "model_state_dict", "state_dict", "model_state", "net", "network", "params")
+
+
+def is_tensor(node: Node) -> bool:
+    return type(node) is dict and node["t"] == "tensor"
+
+
+def is_optimizer(node: Node) -> bool:
+    return type(node) is dict and "optimizer" in node
+
+
+def path_text(where: Where) -> str:
+    return "/".join(map(str, where))
+
+
+def walk(node: Node, where: Where = (), *, optimizers: bool = True) -> Iterator[tuple[Where, Node]]:
+    """Each node that is not a plain scalar, parents first."""
+    if isinstance(node, dict | list) and (optimizers or not is_optimizer(node)):
+        yield where, node
+        if isinstance(node, list) or "items" in node:
+            for key, child in tree.children(node):
+                yield from walk(child, (*where, key), optimizers=optimizers)
+
+
+def tensor_paths(node: Node, *, optimizers: bool = True) -> Iterator[tuple[Where, int]]:
+    """Where each tensor or array stands, and its index in the manifest."""
+    for where, each in walk(node, optimizers=optimizers):
+        if isinstance(each, dict) and "index" in each:
+            yield where, each["index"]
+
+
+def tensor_indices(node: Node, *, optimizers: bool = True) -> set[int]:
+    found, rest = set(), [node]
+    while rest:
+        each = rest.pop()
+        if type(each) is list:
+            rest += each
+        elif type(each) is dict and (optimizers or "optimizer" not in each):
+            if "index" in each:
+                found.add(each["index"])
+            elif "items" in each:
+                rest += each["items"]
+    return found
+
+
+def _is_weight(node: Node) -> bool:
+    return type(node) is dict and node["t"] in ("tensor", "sparse")
+
+
+def _has_weights(node: Node) -> bool:
+    return (
+        tree.is_mapping(node)
+        and all(type(key) is str for key in node["keys"])
+        and any(map(_is_weight, node["items"]))
+    )
+
+
+def is_state_dict(node: Node) -> bool:
+    return _has_weights(node) and (
+        "wrappers" in node
+        or "metadata" in node
+        or all(
+            _is_weight(item) or key.endswith("_extra_state")
+            for key, item in zip(node["keys"], node["items"], strict=True)
+        )
+    )
+
+
+def _mappings(node: Node, where: Where = ()) -> Iterator[tuple[Where, Node]]:
+    """The mappings outside of optimizers, without what lies inside a state dict."""
+    if tree.is_mapping(node) and not is_optimizer(node):
+        yield where, node
+    if not is_optimizer(node) and not is_state_dict(node):
+        for key, child in tree.children(node):
+            yield from _mappings(child, (*where, key))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A state dict within a saved state."""
+
+    where: Where
+    node: Node
+
+    @property
+    def items(self) -> dict[str, Node]:
+        return dict(zip(self.node["keys"], self.node["items"], strict=True))
+
+    @property
+    def metadata(self) -> Any:
+        return tree.decode(self.node.get("metadata"))
+
+    def names(self, strip: Iterable[str] = ()) -> Names:
+        return normalized_names(self.node["keys"], self.node.get("wrappers"), strip)
+
+
+def find_weights(root: Node, key: object, owner: object) -> Entry:
+    """The entry that holds the model's weights. `owner` names the checkpoint in an error."""
+    mappings = list(_mappings(root))
+    candidates = [Entry(where, node) for where, node in mappings if is_state_dict(node)]
+    listed = ", ".join(repr(path_text(each.where)) for each in candidates if each.where)
+    if key is not None:
+        for where, node in mappings:
+            if str(key) in (path_text(where), ".".join(map(str, where))) and _has_weights(node):
+                return Entry(where, node)
+        hint = f"The state dicts in it are {listed}." if listed else "Leave `key` out."
+        raise NotFoundError(f"{owner} has no state dict under the key {key!r}. {hint}")
+    modules = [each for each in candidates if "wrappers" in each.node]
+    if len(modules) == 1:
+        return modules[0]
+    if is_state_dict(root) or (tree.is_mapping(root) and "wrappers" in root):
+        return Entry((), root)
+    top = {where: node for where, node in mappings if len(where) == 1}
+    for name in _USUAL:
+        if _has_weights(top.get((name,))):
+            return Entry((name,), top[name,])
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        raise MismatchError(f"{owner} holds several state dicts: {listed}. Choose one with `key`.")
+    raise MismatchError(
+        f"{owner} holds no state dict of weights. `load` returns what it does hold."
+    )

@@ -1,0 +1,169 @@
+"""Loading a checkpoint into the objects of a live state."""
+
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorkeep.errors import InvalidInputError, MismatchError
+from tensorkeep.store import tree
+from tensorkeep.store.tree import Node, Where
+from tensorkeep.weights import entries
+from tensorkeep.weights.entries import Entry
+from tensorkeep.weights.into import ModuleLoad
+from tensorkeep.weights.loading import load_nodes
+from tensorkeep.weights.stateful import stateful
+from tensorkeep.weights.stored import Stored
+from tensorkeep.weights.transfer import transfer
+
+
+class SlimmedError(MismatchError):
+    """The state asks for an optimizer that the checkpoint no longer has."""
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return [(key, value[key]) for key in value]
+    return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def _holds_live(value: Any, *, tensors: bool, depth: int = 0) -> bool:
+    """Whether it holds something to load into, so that it cannot simply be replaced."""
+    if stateful(value) or (tensors and isinstance(value, torch.Tensor)):
+        return True
+    return depth <= tree.MAX_DEPTH and any(
+        _holds_live(part, tensors=tensors, depth=depth + 1) for _, part in _parts(value)
+    )
+
+
+class Restore:
+    """Making one checks that the checkpoint fits the state and changes nothing."""
+
+    def __init__(self, stored: Stored, state: Any) -> None:
+        self._stored = stored
+        self._modules: list[ModuleLoad] = []
+        self._tensors: list[tuple[int, torch.Tensor]] = []
+        self._values: list[tuple[Node, Callable[[Any], object], Where]] = []
+        self._in_place: list[Node] = []
+        root = stored.manifest.tree
+        if isinstance(state, nn.Module):
+            root = entries.find_weights(root, None, stored.checkpoint).node
+        elif not isinstance(state, MutableMapping | MutableSequence) and not _holds_live(
+            state, tensors=True
+        ):
+            raise InvalidInputError(
+                f"`restore` loads into a module or a dict, not a {type(state).__name__}."
+            )
+        self._plan(state, root, (), None)
+
+    def _mismatch(self, where: Where, problem: str) -> MismatchError:
+        return MismatchError(
+            f"Cannot restore {tree.describe(where)} from {self._stored.checkpoint}: {problem}. "
+            "Pass a state that is built as the saved one was, or leave that entry out."
+        )
+
+    def _plan(
+        self, value: Any, node: Node, where: Where, put: Callable[[Any], object] | None
+    ) -> None:
+        if self._stored.checkpoint.slimmed and where and not _holds_live(value, tensors=False):
+            wants_optimizer = any(entries.is_optimizer(each) for _, each in entries.walk(node))
+        else:
+            wants_optimizer = entries.is_optimizer(node)
+        if wants_optimizer and self._stored.checkpoint.slimmed:
+            raise SlimmedError(f"it was slimmed, and has no {tree.describe(where)} any more")
+        if isinstance(value, nn.Module):
+            self._plan_module(value, node, where)
+        elif owner := stateful(value):
+            if owner.put is None:
+                raise InvalidInputError(f"{tree.describe(where)} has no load_state_dict method.")
+            if isinstance(value, torch.optim.Optimizer):
+                self._check_optimizer(value, node, where)
+            self._values.append((node, owner.put, where))
+        elif self._fits_in_place(value, node):
+            self._tensors.append((node["index"], value))
+            self._in_place.append(node)
+        elif put is None or _holds_live(value, tensors=False) or self._same_parts(value, node):
+            self._plan_parts(value, node, where)
+        elif isinstance(value, nn.Parameter):
+            raise self._mismatch(where, "the parameter has another shape there")
+        elif isinstance(value, torch.Tensor) and entries.is_tensor(node):
+            self._values.append((node, lambda new: put(new.to(value.device)), where))
+        else:
+            self._values.append((node, put, where))
+
+    def _plan_module(self, module: nn.Module, node: Node, where: Where) -> None:
+        if not tree.is_mapping(node) or not all(type(key) is str for key in node["keys"]):
+            raise self._mismatch(where, "what was saved there is not a state dict")
+        self._modules.append(ModuleLoad(self._stored, Entry(where, node), module, strict=True))
+        self._in_place.append(node)
+
+    def _fits_in_place(self, value: Any, node: Node) -> bool:
+        if not (isinstance(value, torch.Tensor) and entries.is_tensor(node)):
+            return False
+        saved = self._stored.manifest.tensors[node["index"]]
+        same_dtype = isinstance(value, nn.Parameter) or str(value.dtype) == f"torch.{saved.dtype}"
+        return value.layout is torch.strided and same_dtype and [*value.shape] == saved.shape
+
+    @staticmethod
+    def _same_parts(value: Any, node: Node) -> bool:
+        """A container of tensors, such as a model's own state dict, is filled and not replaced."""
+        return (
+            isinstance(value, MutableMapping | MutableSequence)
+            and _holds_live(value, tensors=True)
+            and {key for key, _ in _parts(value)} == {key for key, _ in tree.children(node)}
+        )
+
+    def _plan_parts(self, value: Any, node: Node, where: Where) -> None:
+        saved = dict(tree.children(node))
+        if isinstance(value, torch.Tensor) or (not where and not saved and _parts(value)):
+            raise self._mismatch(where, "what was saved there has another form")
+        if not where and isinstance(value, MutableMapping) and not value:
+            self._values.append((node, value.update, where))
+        for key, part in _parts(value):
+            if key not in saved:
+                names = ", ".join(map(repr, list(saved)[:12])) or "nothing"
+                raise self._mismatch((*where, key), f"it was not saved (there is {names})")
+            if isinstance(value, tuple):
+                self._plan_in_tuple(part, saved[key], (*where, key))
+            else:
+                self._plan(part, saved[key], (*where, key), partial(value.__setitem__, key))
+
+    def _plan_in_tuple(self, part: Any, node: Node, where: Where) -> None:
+        if not _holds_live(part, tensors=True):
+            raise InvalidInputError(
+                f"{tree.describe(where)} cannot be replaced inside a tuple. Use a list or a dict."
+            )
+        self._plan(part, node, where, None)
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer, node: Node, where: Where) -> None:
+        parts = dict(tree.children(node))
+        if "param_groups" not in parts:
+            raise self._mismatch(where, "what was saved there is not an optimizer's state")
+        groups = [dict(tree.children(group)) for _, group in tree.children(parts["param_groups"])]
+        saved = [len(tree.children(group.get("params"))) for group in groups]
+        own = [len(group["params"]) for group in optimizer.param_groups]
+        if saved != own:
+            raise self._mismatch(where, f"its groups have {own} parameters, and {saved} were saved")
+
+    def read(self) -> list[Any]:
+        """Check every byte that `apply` needs. Returns the values that are not loaded in place."""
+        tensors = self._stored.manifest.tensors
+        indices = sorted(entries.tensor_indices(self._in_place))
+        for _ in self._stored.stream((index, 0, tensors[index].size) for index in indices):
+            pass
+        return load_nodes(self._stored, [node for node, _, _ in self._values])
+
+    def apply(self) -> None:
+        """Everything is read and checked before the first object changes."""
+        values = self.read()
+        for load in sorted(self._modules, key=lambda load: load.certain):
+            load.apply()
+        torch.autograd.graph.increment_version([tensor for _, tensor in self._tensors])
+        transfer(self._stored, self._tensors)
+        for (_, put, where), value in zip(self._values, values, strict=True):
+            try:
+                put(value)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                raise self._mismatch(where, f"it refused what was saved ({error!r})") from error

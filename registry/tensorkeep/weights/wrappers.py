@@ -1,0 +1,23 @@
+"""Finding the wrappers in a live module, by their types."""
+
+from collections.abc import Iterable
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from tensorkeep.weights.prefixes import plain_path
+
+_HOLDERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
+
+
+def all_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return list(model.named_modules(remove_duplicate=False))
+
+
+def find_wrappers(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, str]:
+    """Those with a child named `module`. The other wrappers' segments need no record."""
+    return {
+        plain_path(path): next(kind.__name__ for kind in _HOLDERS if isinstance(module, kind))
+        for path, module in modules
+        if isinstance(module, _HOLDERS)
+    }
