@@ -1,0 +1,70 @@
+"""Why a checkpoint may not be touched: pins, leases, watchers and MLflow's Model Registry."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+from tensorkeep.catalog import checkpoints, evaluations, holds
+from tensorkeep.catalog.checkpoints import Row
+from tensorkeep.catalog.database import Tx
+
+Ask = Callable[[Collection[str]], dict[str, str] | None]
+"""Asks MLflow which of these checkpoints are registered, and as what. None is no answer."""
+
+NO_ANSWER = "MLflow did not answer whether it is registered"
+
+
+class Protection:
+    """MLflow is asked outside the gate; inside it, an answer counts if nothing changed since."""
+
+    def __init__(self, ask: Ask | None) -> None:
+        """With no way to ask, the last answers that the catalog remembers are used."""
+        self._ask = ask
+        self._answers: dict[str, tuple[int, str | None]] = {}
+        self._held: dict[str, list[str]] = {}
+
+    def look(self, tx: Tx) -> None:
+        """Note the leases and watchers as this transaction sees them."""
+        self._held = defaultdict(list)
+        for lease in holds.live(tx, "lease"):
+            self._held[lease.subject].append(f"leased by {lease.note}")
+        for checkpoint_id in evaluations.awaited(tx):
+            self._held[checkpoint_id].append("waiting for eval --watch")
+
+    def consult(self, rows: Iterable[Row]) -> bool:
+        """Ask about those that MLflow knows of. True if that brought a new protection to light."""
+        new = {r.checkpoint.id: r for r in rows if r.mirrored and not self._answered(r)}
+        if not new or self._ask is None:
+            return False
+        found = self._ask(new.keys())
+        for checkpoint_id, row in new.items():
+            answer = NO_ANSWER if found is None else found.get(checkpoint_id)
+            self._answers[checkpoint_id] = row.mirrored, answer
+        return found is None or bool(found)
+
+    def _answered(self, row: Row) -> bool:
+        answer = self._answers.get(row.checkpoint.id)
+        return answer is not None and answer[0] == row.mirrored
+
+    def registered(self, row: Row) -> str | None:
+        """What MLflow said of it, if that is a reason to keep it."""
+        if self._answered(row):
+            return self._answers[row.checkpoint.id][1]
+        return row.registered if self._ask is None else None
+
+    def reasons(self, row: Row) -> list[str]:
+        found = ["pinned"] if row.checkpoint.pinned else []
+        found += dict.fromkeys(self._held.get(row.checkpoint.id, ()))
+        return [*found, answer] if (answer := self.registered(row)) else found
+
+    def allows(self, row: Row) -> bool:
+        """Whether it is certain that nothing protects it. Call `look` first, inside the gate."""
+        return not self.reasons(row) and (not row.mirrored or self._answered(row))
+
+    def remember(self, tx: Tx, rows: Iterable[Row]) -> None:
+        """Keep the answers for listings, which do not wait for MLflow."""
+        for row in self.news(rows):
+            checkpoints.update(tx, [row.checkpoint.id], registered=self.registered(row))
+
+    def news(self, rows: Iterable[Row]) -> list[Row]:
+        answered = (row for row in rows if self._answered(row))
+        return [row for row in answered if self.registered(row) not in (NO_ANSWER, row.registered)]

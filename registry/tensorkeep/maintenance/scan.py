@@ -1,0 +1,100 @@
+"""What the store alone says: which checkpoints exist, in what state, and where their blobs lie."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from tensorkeep.catalog import marks
+from tensorkeep.errors import CorruptError
+from tensorkeep.maintenance.verify import fault
+from tensorkeep.store import layout
+from tensorkeep.store.base import Store
+from tensorkeep.store.layout import Mark
+from tensorkeep.store.packs import Blob, Pack, read_index
+
+
+@dataclass
+class History:
+    """What a checkpoint's marks add up to."""
+
+    marks: list[Mark] = field(default_factory=list)
+    rank: int | None = None
+    generation: int = 0
+    pinned: bool = False
+    trashed: bool = False
+    slimmed: bool = False
+    shed: bool = False
+    freed: bool = False
+
+    def add(self, mark: Mark) -> None:
+        self.marks.append(mark)
+        event, _, rank = mark.event.partition("-")
+        match event:
+            case marks.SAVED:
+                self.rank, self.generation = int(rank or mark.generation), mark.generation
+            case marks.PINNED | marks.UNPINNED:
+                self.pinned = event == marks.PINNED
+            case marks.TRASHED:
+                self.trashed = True
+            case marks.SLIMMED:
+                self.slimmed = True
+            case marks.UNDELETED:
+                self.trashed, self.slimmed = False, self.shed
+            case marks.SHED:
+                self.slimmed = self.shed = True
+            case marks.FREED:
+                self.freed = True
+
+
+def histories(store: Store, more: Iterable[Mark]) -> dict[str, History]:
+    listed = (layout.parse_mark(name) for name, _ in store.list(layout.MARKS))
+    found: dict[str, History] = defaultdict(History)
+    for mark in sorted({*filter(None, listed), *more}):
+        found[mark.checkpoint].add(mark)
+    return dict(found)
+
+
+class Copies:
+    """Every copy of every blob, from the packs' own indexes and from what a catalog remembers."""
+
+    def __init__(self, store: Store, remembered: Collection[Blob], skip: Collection[str]) -> None:
+        """`skip` names packs, and jobs, whose files may be unlinked at any moment."""
+        self._store = store
+        self.packs: dict[str, Pack] = {}
+        self.unreadable: dict[str, str] = {}
+        for name, size in store.list(layout.PACKS):
+            job = layout.job_of(name)
+            if job and name.endswith(".pack") and name not in skip and job not in skip:
+                try:
+                    self.packs[name] = read_index(store, name)
+                except CorruptError as error:
+                    self.unreadable[name] = str(error)
+                    self.packs[name] = Pack(name, size, [b for b in remembered if b.pack == name])
+        self._copies: dict[str, list[Blob]] = defaultdict(list)
+        indexed = (blob for pack in self.packs.values() for blob in pack.blobs)
+        for blob in dict.fromkeys(
+            [*remembered, *sorted(indexed, key=lambda b: b.base is not None)]
+        ):
+            if blob.pack in self.packs:
+                self._copies[blob.id].append(blob)
+
+    def _choose(self, blob_id: str, *, raw: bool) -> Mapping[str, Blob]:
+        options = []
+        for blob in self._copies.get(blob_id, ()):
+            if blob.base is None:
+                options.append({blob_id: blob})
+            elif not raw and (base := self._choose(blob.base, raw=True)):
+                options.append({**base, blob_id: blob})
+        if len(options) < 2:
+            return options[0] if options else {}
+        sound = (each for each in options if fault(self._store, each[blob_id], each) is None)
+        return next(sound, options[0])
+
+    def choose(self, needed: Iterable[str]) -> list[Blob]:
+        """One copy of each blob that has any, and a raw one of each base. Bases come first."""
+        chosen: dict[str, Blob] = {}
+        bases: dict[str, Blob] = {}
+        for blob_id in needed:
+            for each in self._choose(blob_id, raw=False).values():
+                (chosen if each.id == blob_id else bases)[each.id] = each
+        return sorted((chosen | bases).values(), key=lambda blob: blob.base is not None)
