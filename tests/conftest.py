@@ -1,10 +1,53 @@
+import logging
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import tensorkeep as tk
+from tests.support import Finished
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch, tmp_path_factory):
+    for name in ("TENSORKEEP_URL", "TENSORKEEP_TOKEN", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TENSORKEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def registry(tmp_path):
+    """A folder registry with no mirror."""
+    return tk.Registry(tmp_path / "registry", mlflow=False)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process: cli(registry, "ls", "run") -> .code, .out, .err, .json."""
+
+    def run(registry, *arguments):
+        from tensorkeep.cli.main import main
+
+        url = [] if registry is None else ["--url", getattr(registry, "_url", str(registry))]
+        monkeypatch.setattr(sys, "argv", ["tensorkeep", *url, *map(str, arguments)])
+        log = logging.getLogger("tensorkeep")
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+            patch.setattr(log, "handlers", [])
+            patch.setattr(log, "propagate", True)
+            main()
+        return Finished(ended.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,7 +1,10 @@
-"""What tests do when a service or a sample file is not there."""
+"""What the tests share."""
 
+import json
 import os
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -19,3 +22,23 @@ def sample(relative):
     if not root or not Path(root, relative).exists():
         missing(f"$TENSORKEEP_SAMPLES does not name a folder that holds {relative}")
     return Path(root, relative)
+
+
+def eventually(check, seconds=60):
+    """Poll until `check` returns something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)

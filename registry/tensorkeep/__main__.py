@@ -1,0 +1,3 @@
+from tensorkeep.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Registry and Run. They compose the layers above and hold no logic of their own."""

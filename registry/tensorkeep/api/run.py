@@ -1,0 +1,261 @@
+"""`Run`: what training code holds."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from munch import Munch
+
+from tensorkeep import configs
+from tensorkeep.api.background import Chore, Worker
+from tensorkeep.api.direct import Direct
+from tensorkeep.api.starting import Started
+from tensorkeep.catalog import messages, runs
+from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import ConflictError, TensorkeepError
+from tensorkeep.maintenance import prune
+from tensorkeep.metrics.recorder import Recorder
+from tensorkeep.metrics.stats import Stats
+from tensorkeep.metrics.values import as_floats, gather
+from tensorkeep.records import Checkpoint, RunStatus
+from tensorkeep.refs import check_step, ref_text
+from tensorkeep.settings import lifetime
+from tensorkeep.vault import writing
+
+if TYPE_CHECKING:
+    from tensorkeep.weights.staging import Staging
+
+log = logging.getLogger("tensorkeep")
+
+_FLUSH_SECONDS = 1.0
+_OWNER_CHECK_SECONDS = 0.25
+"""How long `save` waits to hear that the run is still its own. The commit checks in any case."""
+
+_open: set["Run"] = set()
+
+
+class Run:
+    """A run that this process owns. `Registry.start_run` makes one."""
+
+    def __init__(self, direct: Direct, started: Started) -> None:
+        self.name: str = started.target.run or ""
+        self.project: str = started.target.project
+        self.config: Munch = configs.as_munch(started.config)
+        self.stats = Stats()
+        self._direct, self._vault, self._started = direct, direct.vault, started
+        self._destination = writing.Destination(started.run_id, started.token)
+        self._process = os.getpid()
+        self._closed = False
+        self._lock = threading.RLock()
+        self._recorder = Recorder(self._vault.database, started.run_id, started.segment)
+        self._staging: Staging | None = None
+        self._in_flight: Future[Checkpoint] | None = None
+        self._warned: set[str] = set()
+        self._beat = time.monotonic()
+        self._saver = Worker("save")
+        self._pruner = Chore("pruning", self._prune)
+        self._ticker = Chore("writing of metrics", self._tick, min(_FLUSH_SECONDS, lifetime() / 4))
+        _open.add(self)
+        direct.mirror.wake()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._started.target)!r})"
+
+    def log(self, metrics: Mapping[str, Any], *, step: int) -> None:
+        """Buffer numbers, NumPy scalars or one-element tensors, and feed them to `stats`."""
+        self._check_open()
+        values = gather(metrics)
+        self._recorder.add(values, check_step(step))
+        self.stats._add(values)
+
+    def save(
+        self,
+        state: Any,
+        *,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = True,
+    ) -> Future[Checkpoint]:
+        """Returns once the state is copied. The future resolves once the checkpoint is durable.
+
+        With `background=False` there is no copy, and this returns once it is durable.
+        """
+        from tensorkeep.weights.capture import capture
+        from tensorkeep.weights.staging import Staging, streamed
+
+        with self._lock:
+            self._check_open()
+            step, values = check_step(step), as_floats(metrics)
+            captured = capture(state)
+            self._await_save()
+            owned = self._saver.submit(self._check_owner)
+            if background:
+                self._staging = self._staging or Staging()
+                draft = self._staging.copy(captured)
+            else:
+                draft = streamed(captured)
+            futures.wait([owned], _OWNER_CHECK_SECONDS)
+            if owned.done() and isinstance(owned.exception(), ConflictError):
+                owned.result()
+            label = self._started.label(step, values)
+            self._recorder.add(dict(values), step)
+            return self._store(
+                lambda: writing.save(self._vault, draft, label, self._destination), background
+            )
+
+    def _store(self, write: Callable[[], Checkpoint], background: bool) -> Future[Checkpoint]:
+        def task() -> Checkpoint:
+            checkpoint = write()
+            self._pruner.wake()
+            self._direct.mirror.wake()
+            return checkpoint
+
+        future = self._in_flight = self._saver.submit(task)
+        if not background:
+            self._await_save()
+        return future
+
+    def _await_save(self) -> None:
+        """Wait for the save in flight, and raise its failure, once."""
+        if future := self._in_flight:
+            error = future.exception()
+            self._in_flight = None
+            if error:
+                raise error
+
+    def restore(self, state: Any, ref: str | Checkpoint | None = None) -> Checkpoint | None:
+        """Load the latest checkpoint, or `ref`, into the objects of `state`.
+
+        Its plain values are replaced. The result is None only if the run has no checkpoint.
+        """
+        from tensorkeep.api.restoring import restore
+
+        with self._lock:
+            self._check_open()
+            if self._in_flight:
+                futures.wait([self._in_flight])
+            target = self._started.target
+            checkpoint = restore(
+                self._direct, target, state, None if ref is None else ref_text(ref)
+            )
+            if checkpoint and (checkpoint.project, checkpoint.run) == (self.project, self.name):
+                self._resumed_at(checkpoint.step)
+            return checkpoint
+
+    def _resumed_at(self, step: int) -> None:
+        self._vault.database.retried(lambda: self._recorder.restored(step))
+        self._vault.changed(lambda tx: runs.note_restore(tx, self._started.token, step))
+
+    def attach_samples(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
+        """Store a copy of an HDF5 file with the run. It is durable when this returns."""
+        from tensorkeep.api.attachments import draft_of
+
+        self._check_open()
+        label = self._started.label(None if step is None else check_step(step), {}, Path(path).name)
+        writing.save(self._vault, draft_of(Path(path)), label, self._destination)
+
+    def close(self) -> None:
+        """Wait for the saves and the pruning, and write the last metrics."""
+        self._close("finished")
+
+    def _close(self, status: RunStatus) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            if self._in_flight and self._in_flight.exception():
+                status = "failed"
+            self._closed = True
+            _open.discard(self)
+            try:
+                self._end(status)
+            finally:
+                self._await_save()
+
+    def _end(self, status: RunStatus) -> None:
+        def change(tx: Tx) -> None:
+            if runs.end(tx, self._started.run_id, self._started.token, status):
+                messages.leave(tx, self._started.run_id, "ended", status=status)
+
+        self._saver.stop()
+        self._staging = None
+        self._pruner.stop()
+        self._ticker.stop()
+        self._vault.database.retried(self._recorder.flush)
+        self._vault.changed(change)
+        self._direct.mirror.finish(self._started.run_id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        try:
+            self._close("failed")
+        except TensorkeepError as also:
+            # The error that ended the block is the one to raise; this one goes with it.
+            if str(also) != str(error):
+                error.add_note(f"Closing run {self._started.target} failed too: {also}")
+                log.error("%s", also)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ConflictError(
+                f"Run {self._started.target} is closed. start_run(..., resume=True) continues it."
+            )
+        if os.getpid() != self._process:
+            raise ConflictError(
+                f"Run {self._started.target} belongs to the process that started it, not to this "
+                "forked one. Log and save from there."
+            )
+
+    def _check_owner(self) -> None:
+        with self._vault.read() as tx:
+            runs.check_owner(tx, self._started.run_id, self._started.token)
+
+    def _tick(self) -> None:
+        if time.monotonic() - self._beat > lifetime() / 5:
+            with self._vault.database.write() as tx:
+                runs.heartbeat(tx, self._started.run_id, self._started.token)
+            self._beat = time.monotonic()
+        if self._recorder.flush():
+            self._direct.mirror.wake()
+
+    def _prune(self) -> None:
+        warnings = prune.routine(self._vault, self._started.target, self._direct.mirror.registered)
+        for warning in warnings:
+            # The figures after the colon change from save to save; the warning is the same.
+            if (gist := warning.partition(":")[0]) not in self._warned:
+                self._warned.add(gist)
+                log.warning("%s", warning)
+
+
+def flush_own(run: object) -> None:
+    """Write what this process has logged to a run, so that it can read it back at once."""
+    for each in list(_open):
+        if each._started.target == run and each._process == os.getpid():
+            each._recorder.flush()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for run in list(_open):
+        try:
+            run._close("failed" if crashed else "finished")
+        except TensorkeepError as error:
+            log.error("Run %s did not close cleanly: %s", run._started.target, error)

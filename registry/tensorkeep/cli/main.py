@@ -1,0 +1,68 @@
+"""The `tensorkeep` command."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from tensorkeep.cli import output
+from tensorkeep.errors import TensorkeepError
+
+_GROUPS = (
+    "start",
+    "ui",
+    "look",
+    "samples",
+    "move",
+    "mirror",
+    "retain",
+    "maintain",
+    "evaluate",
+    "serve",
+)
+
+app = typer.Typer(
+    help="A checkpoint registry for PyTorch teams.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _group in _GROUPS:
+    if find_spec(f"tensorkeep.cli.{_group}"):
+        app.add_typer(import_module(f"tensorkeep.cli.{_group}").app)
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="The registry: a folder, postgresql://… or http(s)://…. "
+            "By default $TENSORKEEP_URL, else ./.tensorkeep.",
+        ),
+    ] = None,
+) -> None:
+    context.obj = url
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.warn(self.format(record))
+
+
+def main() -> None:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    log = logging.getLogger("tensorkeep")
+    log.addHandler(_Warnings(logging.WARNING))
+    log.propagate = False
+    try:
+        app(prog_name="tensorkeep")
+    except TensorkeepError as error:
+        output.warn(error, "red")
+        sys.exit(1)
