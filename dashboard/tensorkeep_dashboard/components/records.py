@@ -1,0 +1,139 @@
+"""Runs and checkpoints, the same way in every view."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import streamlit as st
+
+import tensorkeep as tk
+from tensorkeep_dashboard.components import url, words
+from tensorkeep_dashboard.components.markup import (
+    Html,
+    Tone,
+    chip,
+    concat,
+    guarded,
+    link,
+    muted,
+    note,
+    tag,
+    title,
+)
+from tensorkeep_dashboard.context import Context
+
+STATUSES: dict[str, Tone] = {
+    "running": "accent",
+    "finished": "good",
+    "failed": "bad",
+    "lost": "warn",
+}
+
+_FIRST_RUN = """\
+import tensorkeep as tk
+
+reg = tk.Registry()  # the same folder or URL as this dashboard
+with reg.start_run("detector", keep=tk.Keep(last=3)) as run:
+    for step in range(steps):
+        run.log({"loss": train_step()}, step=step)
+        if step % 100 == 0:
+            run.save({"model": model, "optimizer": optimizer}, step=step)"""
+
+
+def all_runs(context: Context) -> list[tk.RunInfo]:
+    """Newest first. A registry that nothing has written to yet has none."""
+    try:
+        return context.registry.runs()[::-1]
+    except tk.NotFoundError:
+        return []
+
+
+def show_first_steps(context: Context) -> None:
+    title("No runs yet", note="This page fills by itself as soon as a run starts.")
+    note("Log and save from your training code:")
+    st.code(_FIRST_RUN, language="python")
+    note("Or bring in checkpoints that you already have, or train a small example:")
+    st.code("tensorkeep import path/to/checkpoints\ntensorkeep demo", language="bash")
+    watch(lambda: bool(all_runs(context)), False, seconds=2)
+
+
+def watch(state: Callable[[], object], drawn: object, *, seconds: float) -> None:
+    """Draws the page again whenever `state()` differs from what was `drawn`."""
+    drawing = [True]
+
+    @st.fragment(run_every=seconds)
+    def poll() -> None:
+        # Not on the first call, which is part of the page: a busy run would never let it finish.
+        if drawing:
+            drawing.clear()
+            return
+        with guarded():
+            if state() != drawn:
+                st.rerun()
+
+    poll()
+
+
+def choose_run(runs: Sequence[tk.RunInfo], current: str, *, keep: Sequence[str] = ()) -> None:
+    refs = [run.ref for run in runs]
+    selection = url.bind("run", current if current in refs else None, keep=keep)
+    st.selectbox("Run", refs, width=300, label_visibility="collapsed", **selection)
+
+
+def current_run(runs: Sequence[tk.RunInfo]) -> str:
+    """The run in the URL, else the one last looked at, else the first; it goes into the URL."""
+    last = st.session_state.get("last-run")
+    if not url.get("run"):
+        st.query_params["run"] = last if any(run.ref == last for run in runs) else runs[0].ref
+    st.session_state["last-run"] = url.get("run")
+    return url.get("run")
+
+
+def status(run: tk.RunInfo) -> Html:
+    return chip(run.status, STATUSES[run.status])
+
+
+def run_link(project: str, name: str) -> Html:
+    return link(url.to("run", run=f"{project}/{name}"), muted(f"{project} / "), tag("strong", name))
+
+
+def checkpoint_link(checkpoint: tk.Checkpoint, text: object = None) -> Html:
+    address = url.to("checkpoint", run=f"{checkpoint.project}/{checkpoint.run}", id=checkpoint.id)
+    return link(address, text or f"step {checkpoint.step:,}")
+
+
+def flags(checkpoint: tk.Checkpoint) -> Html:
+    return concat(
+        chip("pinned", "accent") if checkpoint.pinned else None,
+        chip("slimmed", "warn") if checkpoint.slimmed else None,
+        chip("in the trash", "bad") if checkpoint.trashed else None,
+    )
+
+
+def reasons(texts: Sequence[str]) -> Html:
+    return concat(*(chip(text) for text in texts))
+
+
+def rules(keep: tk.Keep) -> str:
+    return ", ".join(f"{name}={value}" for name, value in keep.to_dict().items())
+
+
+def when(time: datetime) -> Html:
+    return tag("span.muted", words.ago(time), title=words.moment(time))
+
+
+def flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested config as dotted keys and their values."""
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def differences(configs: Sequence[Mapping[Any, Any]]) -> list[list[str]]:
+    """A row for each key on which the configs disagree: the key, then each one's value."""
+    flat = [{key: repr(value) for key, value in flattened(config)} for config in configs]
+    keys = dict.fromkeys(key for config in flat for key in config)
+    rows = ([key, *(config.get(key, "–") for config in flat)] for key in keys)
+    return [[*map(words.clipped, row)] for row in rows if len(set(row[1:])) > 1]

@@ -1,0 +1,147 @@
+"""The URL holds every selection, so a link shows what its sender saw. Widgets only mirror it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+import streamlit as st
+
+from tensorkeep_dashboard.components.markup import Html, concat, link, muted, show, tag
+
+
+def get(name: str, default: str = "") -> str:
+    return st.query_params.get(name, default)
+
+
+def number(name: str, default: float | None = None) -> float | None:
+    try:
+        value = float(get(name))
+    except ValueError:
+        return default
+    return value if math.isfinite(value) else default
+
+
+def integer(name: str, low: int, high: int, default: int | None = None) -> int:
+    value = number(name, default)
+    return low if value is None else max(low, min(int(value), high))
+
+
+def one_of(name: str, options: Sequence[str], default: str | None = None) -> str:
+    if name in st.query_params and get(name) in options:
+        return get(name)
+    return options[0] if default is None else default
+
+
+def to(view: str, /, **params: object) -> str:
+    """The address of another view."""
+    given = {name: value for name, value in params.items() if value is not None}
+    return f"./{view}?{urlencode(given, doseq=True)}"
+
+
+def here(**changes: object) -> str:
+    """This address with some parameters changed; None removes one."""
+    params = {name: st.query_params.get_all(name) for name in st.query_params} | changes
+    return "?" + to("", **params).partition("?")[2]
+
+
+def bind(
+    name: str, value: object, *, keep: Sequence[str] | None = None, twin: bool = False
+) -> dict[str, Any]:
+    """Arguments that make a widget show `value` and write a change to the URL.
+
+    With `keep`, a change drops all other parameters but those, as they described the old choice.
+    A `twin` is a second widget for the same parameter.
+    """
+    key = f"url-{name}-twin" if twin else f"url-{name}"
+    if key not in st.session_state or st.session_state[key] != value:
+        st.session_state[key] = value
+
+    def write() -> None:
+        chosen = st.session_state[key]
+        params: dict[str, Any] = {
+            other: st.query_params.get_all(other)
+            for other in st.query_params
+            if other != name and (keep is None or other in keep)
+        }
+        if chosen is not None:
+            params[name] = int(chosen) if isinstance(chosen, bool) else chosen
+        st.query_params.from_dict(params)
+
+    return {"key": key, "on_change": write}
+
+
+def select(
+    label: str,
+    name: str,
+    options: Sequence[str],
+    *,
+    default: str | None = None,
+    text: Callable[[str], str] = str,
+    keep: Sequence[str] | None = None,
+    **style: Any,
+) -> str:
+    value = one_of(name, options, default)
+    st.selectbox(label, options, format_func=text, **bind(name, value, keep=keep), **style)
+    return value
+
+
+def switch(label: str, name: str, options: Mapping[str, str], **style: Any) -> str:
+    """A row of buttons with one pressed; `options` maps each value to its label."""
+    value = one_of(name, list(options))
+    st.segmented_control(
+        label, options, format_func=options.__getitem__, required=True, **bind(name, value), **style
+    )
+    return value
+
+
+def tabs(options: Mapping[str, str], *, keep: Sequence[str] = ()) -> str:
+    """A row of tabs, of which only the chosen one is computed."""
+    chosen = one_of("tab", list(options))
+    kept = dict.fromkeys(st.query_params) | {name: get(name) or None for name in keep}
+    links = (
+        link(here(**kept | {"tab": tab}), text, aria_current="page" if tab == chosen else None)
+        for tab, text in options.items()
+    )
+    show(tag("nav.tabs", *links))
+    return chosen
+
+
+def toggle(label: str, name: str, **style: Any) -> bool:
+    return st.toggle(label, **bind(name, get(name) == "1"), **style)
+
+
+def search(label: str, name: str, **style: Any) -> str:
+    st.text_input(label, icon=":material/search:", **bind(name, get(name)), **style)
+    return get(name)
+
+
+def slider(label: str, name: str, count: int, default: int = 0, **style: Any) -> int:
+    """A position from 0 to `count` - 1."""
+    value = integer(name, 0, count - 1, default)
+    if count > 1:
+        st.slider(label, 0, count - 1, **bind(name, value), **style)
+    return value
+
+
+def fraction(label: str, name: str, default: float, *, high: float = 1, **style: Any) -> float:
+    value = max(0.0, min(number(name, default) or 0.0, float(high)))
+    st.slider(label, 0.0, float(high), step=0.01, **bind(name, value), **style)
+    return value
+
+
+def page(name: str, count: int, size: int) -> tuple[slice, Html | None]:
+    """Which of `count` items to show, and links to the other pages if there are any."""
+    last = max(1, math.ceil(count / size))
+    current = integer(name, 1, last)
+    shown = slice((current - 1) * size, min(current * size, count))
+    if last == 1:
+        return shown, None
+
+    def step(text: str, target: int) -> Html:
+        there = 1 <= target <= last and target != current
+        return concat(link(here(**{name: target}), text) if there else muted(text), "\u2003")
+
+    span = f"{shown.start + 1:,}–{shown.stop:,} of {count:,}\u2003"
+    back = concat(step("First", 1), step("Previous", current - 1))
+    return shown, concat(back, span, step("Next", current + 1), step("Last", last))

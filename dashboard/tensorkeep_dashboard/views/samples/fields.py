@@ -1,0 +1,63 @@
+"""A dataset, or one sample's part of it, and the views that suit its shape and type."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensorkeep as tk
+
+Index = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True)
+class Field:
+    file: tk.Inspector
+    name: str
+    node: tk.Node
+    place: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.node.shape or ())[len(self.place) :]
+
+    @property
+    def size(self) -> int:
+        return 0 if self.node.shape is None else math.prod(self.shape)
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        """The views that can show it, the most telling first."""
+        if self.node.problem or not self.size:
+            return ()
+        if self.size == 1:
+            return ("text",)
+        if not self.node.numeric:
+            return ("table",)
+        long = [size for size in self.shape if size > 1]
+        if len(long) == 1:
+            return ("table", "line") if self.node.labels or long[0] < 5 else ("line", "table")
+        if len(self.shape) == 2 and min(self.shape) < 5:
+            return ("table", "line", "image")
+        return ("image", "line", "table")
+
+    def read(self, index: Index = ()) -> NDArray[Any]:
+        return self.file.read(self.node.path, self.place + index)
+
+    def numbers(self, index: Index = ()) -> NDArray[np.float64]:
+        """Real values, with NaN wherever there is no data."""
+        raw = self.read(index)
+        values = (np.abs(raw) if raw.dtype.kind == "c" else raw).astype(np.float64)
+        values[~np.isfinite(values)] = np.nan
+        if self.node.fill is not None:
+            values[raw == self.node.fill] = np.nan
+        return values
+
+    def statistics(self) -> tk.Statistics:
+        return self.file.statistics(self.node.path, self.place)
+
+
+def sample_fields(file: tk.Inspector, sample: tk.Sample) -> dict[str, Field]:
+    return {name: Field(file, name, *where) for name, where in sample.fields.items()}

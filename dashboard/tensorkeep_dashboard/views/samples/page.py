@@ -1,0 +1,74 @@
+"""Chooses a file, and how to look at it."""
+
+import streamlit as st
+
+import tensorkeep as tk
+from tensorkeep_dashboard.components import url
+from tensorkeep_dashboard.components.markup import callout, concat, link, note, title
+from tensorkeep_dashboard.context import Context
+from tensorkeep_dashboard.views.samples import browse, sources, tree
+
+
+def render(context: Context) -> None:
+    files = sources.available(context)
+    if files and not url.get("file"):
+        st.query_params["file"] = next(iter(files))
+    chosen = url.get("file")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        title("Samples")
+        switch = st.container(width="content")
+        if files:
+            st.selectbox(
+                "File",
+                files,
+                format_func=lambda key: files[key].label,
+                width=420,
+                label_visibility="collapsed",
+                **url.bind("file", chosen if chosen in files else None, keep=[]),
+            )
+        with st.popover("Upload", icon=":material/upload:"):
+            st.file_uploader("An HDF5 file", key="upload", on_change=sources.keep_upload)
+    if chosen not in files:
+        if chosen:
+            callout(f"{chosen} is not among the files that this dashboard may open.", "warn")
+        _how_to_add()
+        return
+
+    with files[chosen].open() as file:
+        group = url.get("group", "/")
+        count, reason = _count(file, group)
+        views = {"sample": "Samples", "gallery": "Gallery", "tree": "Tree"}
+        if not url.get("view") and not url.get("group") and not _has_samples(file, count):
+            st.query_params["view"] = "tree"
+        with switch:
+            view = url.switch("View", "view", views, label_visibility="collapsed")
+        if view == "tree":
+            tree.render(file)
+        elif not count:
+            callout(concat(reason, " ", link(url.here(view="tree", path=group), "Open the tree.")))
+        elif view == "gallery":
+            browse.gallery(file, group, count)
+        else:
+            browse.one(file, group, count)
+
+
+def _count(file: tk.Inspector, group: str) -> tuple[int, str]:
+    try:
+        return file.sample_count(group), f"{group} holds no samples."
+    except tk.TensorkeepError as error:
+        return 0, str(error)
+
+
+def _has_samples(file: tk.Inspector, count: int) -> bool:
+    """Any array can be read as samples; only several fields in several samples suggest them."""
+    try:
+        first, last = (file.sample(index).fields for index in (0, count - 1))
+    except tk.TensorkeepError:
+        return False
+    return count > 1 and len(first) > 1 and first.keys() == last.keys()
+
+
+def _how_to_add() -> None:
+    note("Upload an HDF5 file, attach one to a run, or start the dashboard with a folder of them.")
+    st.code('run.attach_samples("predictions.h5", step=step)', language="python")
+    st.code("tensorkeep ui --data path/to/folder", language="bash")

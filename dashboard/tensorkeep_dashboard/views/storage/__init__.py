@@ -1,0 +1,1 @@
+"""The Storage view: space, policies, the trash and the audit log."""

@@ -1,0 +1,67 @@
+"""The registry's totals and health, above the tabs."""
+
+import streamlit as st
+
+import tensorkeep as tk
+from tensorkeep_dashboard.components import actions, records, url, words
+from tensorkeep_dashboard.components.markup import callout, concat, facts, muted, tiles, title
+from tensorkeep_dashboard.context import Context
+from tensorkeep_dashboard.views.storage import policy, removals, space
+
+
+def render(context: Context) -> None:
+    runs = records.all_runs(context)
+    if not runs:
+        records.show_first_steps(context)
+        return
+    registry = context.registry
+    trash, status = registry.trash(), registry.status()
+    usages = _usage(registry, hash((len(trash), *((run.checkpoints, run.size) for run in runs))))
+    total = usages[0]
+    title("Storage and retention", note=facts(_health(status)))
+    saved = words.size(max(total.logical - total.stored, 0))
+    tiles(
+        {
+            "Checkpoints": f"{total.checkpoints:,}",
+            "As one file each": words.size(total.logical),
+            "Stored": words.size(total.stored),
+            "Saved by deduplication and compaction": concat(space.saving(total), muted(saved)),
+            "In the trash": concat(
+                words.size(total.trash), muted(words.counted(len(trash), "item"))
+            ),
+        }
+    )
+    with st.container():
+        actions.show_outcome()
+        for failure in status.last_pass.failures if status.last_pass else ():
+            callout(f"The last scheduled pass had a failure: {failure}", "bad")
+        if status.retention_off:
+            off = words.counted(len(status.retention_off), "run")
+            callout(
+                f"Since a rebuild, retention is off for {off}. Apply a policy to turn it on.",
+                "warn",
+            )
+    tab = url.tabs({"space": "Space", "policy": "Policy", "trash": "Trash", "audit": "Audit log"})
+    if tab == "space":
+        space.render(usages)
+    elif tab == "policy":
+        policy.render(context, runs)
+    elif tab == "trash":
+        removals.trash(context, trash)
+    else:
+        removals.audit(context)
+
+
+def _health(status: tk.Status) -> dict[str, str]:
+    passed = "never"
+    if last := status.last_pass:
+        done = f"{last.removed:,} removed, {last.slimmed:,} slimmed"
+        passed = f"{words.ago(last.finished)}: {done}, {words.size(last.bytes_freed)} freed"
+    backlog = f"{status.mlflow_backlog:,} unsent" if status.mlflow_backlog else "empty"
+    return {"Last scheduled pass": passed, "MLflow backlog": backlog}
+
+
+@st.cache_resource(ttl=20, max_entries=2, show_spinner=False)
+def _usage(_registry: tk.Registry, version: int) -> list[tk.Usage]:
+    """It looks at every reference in the catalog, so it is kept until `version` changes."""
+    return _registry.usage()

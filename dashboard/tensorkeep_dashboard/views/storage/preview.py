@@ -1,0 +1,102 @@
+"""A plan, drawn: its totals, a timeline of what stays and goes, and the reasons."""
+
+from collections import defaultdict
+from typing import Any
+
+import streamlit as st
+
+import tensorkeep as tk
+from tensorkeep_dashboard import theme
+from tensorkeep_dashboard.components import records, url, words
+from tensorkeep_dashboard.components.markup import Tone, callout, chip, note, table, tiles
+
+_PAGE = 50
+_RUNS = 10
+_WARNINGS = 3
+_FATES: dict[str, tuple[Tone, str, str]] = {
+    "stays": ("good", theme.GOOD, "circle"),
+    "slimmed": ("warn", theme.WARN, "diamond"),
+    "goes": ("bad", theme.BAD, "emptyCircle"),
+}
+
+
+def run_of(decision: tk.Decision) -> str:
+    return f"{decision.checkpoint.project}/{decision.checkpoint.run}"
+
+
+def render(plan: tk.Plan) -> None:
+    for warning in plan.warnings[:_WARNINGS]:
+        callout(warning, "warn")
+    tiles(
+        {
+            "Stay": f"{len(plan.kept):,}",
+            "Of those, slimmed": f"{len(plan.slimmed):,}",
+            "Go to the trash": f"{len(plan.removed):,}",
+            "Freed once it is emptied": words.size(plan.bytes_freed),
+        }
+    )
+    slimming = {d.checkpoint.id: d.reasons for d in plan.slimmed}
+    fates = [("goes", d) for d in plan.removed] + [
+        ("slimmed", tk.Decision(d.checkpoint, d.reasons + why))
+        if (why := slimming.get(d.checkpoint.id))
+        else ("stays", d)
+        for d in plan.kept
+    ]
+    if not fates:
+        return
+    fates.sort(key=lambda pair: pair[1].checkpoint.created, reverse=True)
+    _timeline(fates)
+    shown, pager = url.page("page", len(fates), _PAGE)
+    rows = (
+        [
+            records.checkpoint_link(d.checkpoint, f"{d.checkpoint.run}@{d.checkpoint.step}"),
+            chip(fate, _FATES[fate][0]),
+            "; ".join(d.reasons),
+            words.size(d.checkpoint.size),
+            records.when(d.checkpoint.created),
+        ]
+        for fate, d in fates[shown]
+    )
+    table(["Checkpoint", "", "Why", "Size", "Saved"], rows, right=[3, 4], wrap=[2], height=400)
+    note(pager)
+
+
+def _timeline(fates: list[tuple[str, tk.Decision]]) -> None:
+    changed_first = sorted(fates, key=lambda pair: pair[0] == "stays")
+    everyone = list(dict.fromkeys(d.checkpoint.run for _, d in changed_first))
+    lanes = {run: lane for lane, run in enumerate(everyone[:_RUNS])}
+    points: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for fate, decision in fates:
+        if (lane := lanes.get(decision.checkpoint.run)) is not None:
+            name = f"step {decision.checkpoint.step:,}: {'; '.join(decision.reasons)}"
+            points[fate].append({"name": name, "value": [decision.checkpoint.step, lane]})
+    option = {
+        "animation": False,
+        "grid": {"left": 8, "right": 30, "top": 34, "bottom": 26},
+        "legend": {"top": 0, "right": 0},
+        "tooltip": {"confine": True, "formatter": "{b}"},
+        "xAxis": {"type": "value", "scale": True, "minInterval": 1, "splitLine": {"show": False}},
+        "yAxis": {
+            "type": "category",
+            "data": list(lanes),
+            "inverse": True,
+            "axisLine": {"show": False},
+            "axisLabel": {"width": 150, "overflow": "truncate"},
+        },
+        "series": [
+            {
+                "type": "scatter",
+                "name": fate,
+                "data": points[fate],
+                "color": colour,
+                "symbol": symbol,
+                "symbolSize": 10 if fate == "goes" else 14,
+                "itemStyle": {"opacity": 1},
+                "z": 2 if fate == "goes" else 3,
+            }
+            for fate, (_, colour, symbol) in _FATES.items()
+        ],
+    }
+    st.echarts_chart(option, height=75 + 30 * len(lanes), alt="What stays and goes, by step")
+    if len(everyone) > _RUNS:
+        note(f"The timeline shows {_RUNS} of {len(everyone):,} runs; the table lists all.")

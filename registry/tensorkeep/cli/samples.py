@@ -1,0 +1,89 @@
+"""`tensorkeep samples`: the tree of an HDF5 file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkeep.cli import output
+from tensorkeep.errors import TensorkeepError
+
+if TYPE_CHECKING:
+    from tensorkeep.samples.inspector import Inspector, Node
+
+app = typer.Typer()
+
+# Groups may be linked from many places, so a small file can hold a boundless tree.
+_MAX_NODES = 100_000
+_MAX_DEPTH = 64
+
+
+@app.command("samples", rich_help_panel="Look")
+def samples(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="An HDF5 file.")],
+    limit: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many members of each group to list.")
+    ] = 20,
+    as_json: output.Json = False,
+) -> None:
+    """Print the tree of an HDF5 file."""
+    from tensorkeep.samples.inspector import Inspector
+
+    with Inspector(path) as file:
+        count = None
+        with suppress(TensorkeepError):
+            count = file.sample_count()
+        tree = _tree(file, file.node(), limit, iter(range(_MAX_NODES)), attributes=as_json)
+    if as_json:
+        output.print_json({"samples": count, "tree": tree})
+        return
+    output.say(path.name + (f": {output.count(count, 'sample')}" if count else ""), "bold")
+    output.table(["NAME", "SHAPE", "TYPE", "CHUNKS", "FILTERS", "NOTE"], _rows(tree, ""))
+
+
+def _tree(
+    file: Inspector, node: Node, limit: int, budget: Iterator[int], *, attributes: bool
+) -> dict[str, Any]:
+    entry = {"name": node.name, **asdict(node)}
+    if attributes and node.kind != "link":
+        entry["attributes"] = {
+            name: value.tolist() if hasattr(value, "tolist") else value
+            for name, value in file.attributes(node.path).items()
+        }
+    if node.kind == "group":
+        members = file.children(node.path, limit=limit) if node.path.count("/") < _MAX_DEPTH else []
+        entry["children"] = [
+            _tree(file, member, limit, budget, attributes=attributes)
+            for member, _ in zip(members, budget, strict=False)
+        ]
+    return entry
+
+
+def _rows(group: dict[str, Any], indent: str) -> Iterator[list[str]]:
+    children = group["children"]
+    hidden = group["members"] - len(children)
+    for node in children:
+        last = node is children[-1] and not hidden
+        name = node["name"] + ("/" if node["kind"] == "group" else "")
+        readable = node["kind"] == "dataset" and node["dtype"]
+        yield [
+            indent + ("└─ " if last else "├─ ") + name,
+            _shape(node["shape"]) if readable else "",
+            node["dtype"] or "",
+            _shape(node["chunks"]) if node["chunks"] else "",
+            ", ".join(node["filters"]),
+            node["problem"] or node["warning"] or (f"→ {node['target']}" if node["target"] else ""),
+        ]
+        if node["kind"] == "group":
+            yield from _rows(node, indent + ("   " if last else "│  "))
+    if hidden:
+        yield [f"{indent}└─ … {hidden:,} more", "", "", "", "", "--limit lists more"]
+
+
+def _shape(sizes: tuple[int, ...] | None) -> str:
+    return "null" if sizes is None else "×".join(map(str, sizes)) or "scalar"
