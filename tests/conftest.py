@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import tensorkeep as tk
 from tests.support import Finished
 
+pytest_plugins = ["tests.services"]
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 settings.register_profile(

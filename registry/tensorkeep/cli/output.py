@@ -18,6 +18,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from tensorkeep.api.registry import Registry
+    from tensorkeep.records import Checkpoint
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Reference = Annotated[
@@ -145,3 +146,25 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     ) as bar:
         task = bar.add_task(printable(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]]) -> None:
+    """One run's checkpoints, each with its reasons."""
+    table(
+        [">STEP", ">SAVED", ">SIZE", "METRICS", "WHY"],
+        (
+            [
+                each.step,
+                ago(each.created),
+                size(each.size),
+                numbers(each.metrics, 3),
+                "; ".join(reasons) + (" (slimmed)" if each.slimmed else ""),
+            ]
+            for each, reasons in listed
+        ),
+    )
+
+
+def name(checkpoint: "Checkpoint") -> str:
+    """As a user would type it."""
+    return str(checkpoint).removeprefix("default/")
