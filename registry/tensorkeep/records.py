@@ -46,7 +46,8 @@ class Checkpoint:
     project: str
     run: str
     step: int
-    metrics: dict[str, float] = field(hash=False)
+    # Left out of comparisons, where a NaN would make a checkpoint differ from itself.
+    metrics: dict[str, float] = field(compare=False)
     size: int
     """The bytes of its tensors, before deduplication and compaction."""
     created: datetime
