@@ -20,6 +20,13 @@ class JobExpiredError(UnavailableError):
         )
 
 
+def start(tx: Tx, job: str, purpose: str) -> None:
+    # Repeated after a lost connection, this must not reopen a job that has expired meanwhile.
+    if is_dead(tx, job):
+        raise JobExpiredError
+    holds.add(tx, job, "job", purpose)
+
+
 def pin(tx: Tx, job: str, blob_ids: Collection[str]) -> None:
     if not holds.exists(tx, job):
         raise JobExpiredError
@@ -41,12 +48,24 @@ def abandon(tx: Tx, job: str) -> bool:
     """Close a job for good. True if its files are debris, and False if it had committed."""
     if _end(tx, job):
         tx.execute(dead_jobs.insert().values(id=job, closed=tx.now))
+    return is_dead(tx, job)
+
+
+def is_dead(tx: Tx, job: str) -> bool:
     return tx.first(sa.select(dead_jobs.c.id).where(dead_jobs.c.id == job)) is not None
 
 
+def stalled(tx: Tx) -> list[str]:
+    """The open jobs whose holders have stopped renewing them."""
+    return [job.id for job in holds.find(tx, "job") if not job.live]
+
+
 def expire(tx: Tx) -> list[str]:
-    """Close the jobs whose holders have stopped renewing them."""
-    return [job.id for job in holds.find(tx, "job") if not job.live and abandon(tx, job.id)]
+    closed = [job for job in stalled(tx) if abandon(tx, job)]
+    if closed:
+        # Their files are about to go, so no copy of this catalog may still let them commit.
+        tx.advance()
+    return closed
 
 
 def bury(tx: Tx, ids: Collection[str]) -> None:

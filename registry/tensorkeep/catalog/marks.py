@@ -34,6 +34,10 @@ def unwritten(tx: Tx) -> list[Mark]:
     return [Mark(*row) for row in tx.rows(query)]
 
 
+def any_unwritten(tx: Tx) -> bool:
+    return tx.first(_MARKS.where(marks.c.written == sa.false()).limit(1)) is not None
+
+
 def every(tx: Tx) -> list[Mark]:
     return [Mark(*row) for row in tx.rows(_MARKS)]
 

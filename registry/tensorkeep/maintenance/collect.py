@@ -1,10 +1,11 @@
 """Freeing space: rows go in one transaction that condemns their files, which are unlinked after."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from tensorkeep.catalog import audit, blobs, checkpoints, holds, jobs, trash
+from tensorkeep.catalog import audit, blobs, checkpoints, holds, jobs, marks, trash
 from tensorkeep.catalog.blobs import PackUse
 from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import UnavailableError
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.repack import repack
 from tensorkeep.records import GcReport
@@ -78,9 +79,31 @@ def rewrite(vault: Vault, packs: Iterable[PackUse]) -> tuple[int, int]:
     return count, freed
 
 
-def _sweep(vault: Vault, dead: set[str], folders: Iterable[str]) -> int:
-    listed = (name for folder in folders for name, _ in vault.store.list(folder))
-    return _delete(vault, [name for name in listed if layout.job_of(name) in dead])
+def _files_of(vault: Vault, owners: Collection[str]) -> list[str]:
+    folders = {folder for job in owners for folder in layout.folders_of(job)}
+    listed = (name for folder in sorted(folders) for name, _ in vault.store.list(folder))
+    return [name for name in listed if layout.job_of(name) in owners]
+
+
+def _close_the_dead(vault: Vault) -> tuple[set[str], int]:
+    """Drop the holds that have expired. Returns the jobs among them, and the bytes that went."""
+
+    def change(tx: Tx) -> set[str]:
+        for kind in ("lease", "watcher", "claim", "lock"):
+            holds.drop_dead(tx, kind)
+        return set(jobs.expire(tx))
+
+    try:
+        return vault.changed(change), 0
+    except UnavailableError:
+        # A killed job may have filled the disk. Its unfinished files can go while it is still
+        # open, because no job commits without finishing them.
+        vault.check_vouched()
+        files = _files_of(vault, set(vault.query(jobs.stalled)))
+        if not (unfinished := [name for name in files if name.endswith(".partial")]):
+            raise
+        freed = _delete(vault, unfinished)
+        return vault.changed(change), freed
 
 
 def after_routine(vault: Vault, run: Target, ask: Ask) -> None:
@@ -90,24 +113,17 @@ def after_routine(vault: Vault, run: Target, ask: Ask) -> None:
         own = [entry for entry in trash.entries(tx, run) if entry.routine]
         last = {entry.item.part: entry for entry in own}
         earlier = [entry for entry in own if entry is not last[entry.item.part]]
-        stalled = any(not job.live for job in holds.find(tx, "job"))
-        return earlier + trash.entries(tx, None, expired=True), stalled
+        return earlier + trash.entries(tx, None, expired=True), bool(jobs.stalled(tx))
 
     due, stalled = vault.query(look)
     if stalled:
-        dead = set(vault.changed(jobs.expire))
-        _sweep(vault, dead, {folder for job in dead for folder in layout.folders_of(job)})
+        _delete(vault, _files_of(vault, _close_the_dead(vault)[0]))
     rewrite(vault, filter(_mostly_dead, _free(vault, due, ask)[1]))
 
 
 def gc(vault: Vault, ask: Ask, *, empty_trash: bool = False) -> GcReport:
-    def close_the_dead(tx: Tx) -> list[str]:
-        for kind in ("lease", "watcher", "claim", "lock"):
-            holds.drop_dead(tx, kind)
-        return jobs.expire(tx)
-
-    closed = vault.changed(close_the_dead)
-    freed = _sweep(vault, vault.query(jobs.dead), (layout.PACKS, layout.MANIFESTS))
+    closed, freed = _close_the_dead(vault)
+    freed += _delete(vault, _files_of(vault, vault.query(jobs.dead)))
     due = vault.query(lambda tx: trash.entries(tx, None, expired=not empty_trash))
     emptied, _ = _free(vault, due, ask)
 
@@ -121,13 +137,21 @@ def gc(vault: Vault, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     packs = vault.changed(drop_the_rest)
     wasteful = (pack for pack in packs if _mostly_dead(pack) or (empty_trash and pack.dead))
     repacked, rewritten = rewrite(vault, wasteful)
-    vault.publish()
-    return GcReport(max(freed + rewritten, 0), emptied, repacked, len(closed), _unknown(vault))
-
-
-def _unknown(vault: Vault) -> list[str]:
-    # A file that is listed first is known to the later look at the catalog, or is gone by then.
     listed = [name for name, _ in vault.store.list("")]
+    _delete(vault, _superseded_marks(listed))
+    unknown = _unknown(vault, listed)
+    return GcReport(max(freed + rewritten, 0), emptied, repacked, len(closed), unknown)
+
+
+def _superseded_marks(listed: Iterable[str]) -> list[str]:
+    """A slow process may write a mark after another has replaced it with a tombstone."""
+    found = [*filter(None, map(layout.parse_mark, listed))]
+    freed = {mark.checkpoint for mark in found if mark.event == marks.FREED}
+    return [mark.name for mark in found if mark.checkpoint in freed and mark.event != marks.FREED]
+
+
+def _unknown(vault: Vault, listed: Iterable[str]) -> list[str]:
+    """A file that was listed first is known to this later look at the catalog, or is gone."""
 
     def known(tx: Tx) -> tuple[set[str], set[str]]:
         names = {layout.IDENTITY, *blobs.condemned_files(tx), *(p.name for p in blobs.pack_use(tx))}

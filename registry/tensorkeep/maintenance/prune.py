@@ -1,5 +1,6 @@
 """Applying policies. A plan is advice: the transaction that trashes plans again."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -140,14 +141,17 @@ def _trash(
         "checkpoint": done.removed,
         "optimizer": done.slimmed,
     }
+    by_run = defaultdict(list)
+    for part, decisions in parts.items():
+        for each in decisions:
+            by_run[each.checkpoint.run, part].append((rows[each.checkpoint.id], each.reasons[0]))
+    complete = not late and len(done.slimmed) == len(plan.slimmed)
     for run, saved in unit.members:
         settled = unit.version is not None and run.pruned_under == unit.version
-        for part, decisions in parts.items():
-            theirs = (d for d in decisions if d.checkpoint.run == run.name)
-            reasons = [(rows[d.checkpoint.id], d.reasons[0]) for d in theirs]
-            trash.put(tx, part, reasons, routine=settled and run.target == routine)
+        for part in parts:
+            trash.put(tx, part, by_run[run.name, part], routine=settled and run.target == routine)
         # Until a policy has had its full effect once, what it removes gets the full time.
-        if unit.keep and unit.version and not settled and not late:
+        if unit.keep and unit.version and not settled and complete:
             waiting = absent_metric([row.checkpoint for row in saved], unit.keep)
             if not waiting and not any(protection.registered(row) == NO_ANSWER for row in saved):
                 runs.update(tx, run.id, pruned_under=unit.version)

@@ -29,7 +29,7 @@ def swap_in(job: Job, old: dict[str, Blob], packs: Sequence[Pack]) -> list[Blob]
     fresh = [blob for pack in packs for blob in pack.blobs]
 
     def change(tx: Tx) -> list[Blob]:
-        if holds.exists(tx, job.id) or job.id in jobs.dead(tx):
+        if holds.exists(tx, job.id) or jobs.is_dead(tx, job.id):
             jobs.complete(tx, job.id)
             blobs.add_packs(tx, packs)
             # Deltas have depth one: a base is raw, and never becomes a delta.

@@ -10,7 +10,9 @@ from tensorkeep.maintenance.verify import fault
 from tensorkeep.store import layout
 from tensorkeep.store.base import Store
 from tensorkeep.store.layout import Mark
+from tensorkeep.store.manifest import BlobRef, Manifest
 from tensorkeep.store.packs import Blob, Pack, read_index
+from tensorkeep.vault.reading import read_manifest
 
 
 @dataclass
@@ -45,30 +47,70 @@ class History:
             case marks.FREED:
                 self.freed = True
 
-
-def histories(store: Store, more: Iterable[Mark]) -> dict[str, History]:
-    listed = (layout.parse_mark(name) for name, _ in store.list(layout.MARKS))
-    found: dict[str, History] = defaultdict(History)
-    for mark in sorted({*filter(None, listed), *more}):
-        found[mark.checkpoint].add(mark)
-    return dict(found)
+    def needs(self, manifest: Manifest) -> list[BlobRef]:
+        return [blob for blob in manifest.blobs if not (blob.optimizer and self.shed)]
 
 
-class Copies:
+@dataclass(frozen=True)
+class Findings:
+    histories: dict[str, History]
+    manifests: list[Manifest]
+    """Those with a commit marker and no tombstone, in commit order."""
+    packs: dict[str, Pack]
+    chosen: list[Blob]
+    """The copies that the manifests are to use. Bases come first."""
+    problems: list[str]
+
+    @property
+    def leftovers(self) -> list[str]:
+        """What a collector that was killed did not get to unlink."""
+        names = []
+        for checkpoint_id, history in self.histories.items():
+            if history.freed and (old := [m.name for m in history.marks if m.event != marks.FREED]):
+                names += [layout.manifest(checkpoint_id), *old]
+        return names
+
+
+def scan(store: Store, remembered: Collection[Blob], skip: Collection[str]) -> Findings:
+    """`skip` names packs, and jobs, whose files may be unlinked at any moment."""
+    histories: dict[str, History] = defaultdict(History)
+    for mark in sorted(stored_marks(store)):
+        histories[mark.checkpoint].add(mark)
+    manifests, problems = [], []
+    for checkpoint_id, history in sorted(histories.items(), key=lambda item: item[1].generation):
+        if history.rank is not None and not history.freed:
+            try:
+                manifests.append(read_manifest(store, checkpoint_id))
+            except CorruptError as error:
+                problems.append(f"checkpoint {checkpoint_id} cannot be recovered: {error}")
+    if not histories and any(name.endswith(".json") for name, _ in store.list(layout.MANIFESTS)):
+        problems.append(
+            f"{store.url} has manifests but no commit markers. If it is a copy, copy "
+            f"{layout.MARKS} too: its files are empty, and some tools leave such files out"
+        )
+    copies = _Copies(store, remembered, skip)
+    chosen = copies.choose({b.id for each in manifests for b in histories[each.id].needs(each)})
+    return Findings(dict(histories), manifests, copies.packs, chosen, problems + copies.unreadable)
+
+
+def stored_marks(store: Store) -> set[Mark]:
+    return {*filter(None, (layout.parse_mark(name) for name, _ in store.list(layout.MARKS)))}
+
+
+class _Copies:
     """Every copy of every blob, from the packs' own indexes and from what a catalog remembers."""
 
     def __init__(self, store: Store, remembered: Collection[Blob], skip: Collection[str]) -> None:
-        """`skip` names packs, and jobs, whose files may be unlinked at any moment."""
         self._store = store
         self.packs: dict[str, Pack] = {}
-        self.unreadable: dict[str, str] = {}
+        self.unreadable: list[str] = []
         for name, size in store.list(layout.PACKS):
             job = layout.job_of(name)
             if job and name.endswith(".pack") and name not in skip and job not in skip:
                 try:
                     self.packs[name] = read_index(store, name)
                 except CorruptError as error:
-                    self.unreadable[name] = str(error)
+                    self.unreadable.append(str(error))
                     self.packs[name] = Pack(name, size, [b for b in remembered if b.pack == name])
         self._copies: dict[str, list[Blob]] = defaultdict(list)
         indexed = (blob for pack in self.packs.values() for blob in pack.blobs)

@@ -62,6 +62,9 @@ def run_pass(vault: Vault, ask: Ask, sync: Callable[[], object]) -> Pass | None:
             yield
         except TensorkeepError as error:
             failures.append(f"{name}: {error}")
+        except Exception as error:
+            log.exception("The step %s failed unexpectedly.", name)
+            failures.append(f"{name}: {error!r}")
 
     with locked(vault, "schedule") as lock:
         if lock is None:
@@ -92,7 +95,7 @@ def _prune_project(
     vault: Vault, project: Target, ask: Ask, step: Callable[[object], AbstractContextManager[None]]
 ) -> list[Plan]:
     """All at once; or, if that fails, run by run, so that only the run at fault is left out."""
-    with suppress(TensorkeepError):
+    with step(project), suppress(Exception):
         return [prune.prune(vault, project, None, ask)]
     plans = []
     for run in vault.query(lambda tx: runs.find(tx, project)):

@@ -1,6 +1,7 @@
 """Reading everything back, to find damage before someone needs the bytes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from blake3 import blake3
 
@@ -44,8 +45,8 @@ class _Check:
     def pack(self, name: str) -> None:
         vault = self.vault
         held = [blob.id for blob in vault.query(lambda tx: blobs.in_pack(tx, name))]
-        checked = self.blobs(held)
         self.seen.update(held)
+        checked = self.blobs(held)
         try:
             read_index(vault.store, name)
             problem = None
@@ -60,11 +61,9 @@ class _Check:
                 if (blob.id in self.faults) != (blob.id in flagged):
                     blobs.set_damaged(tx, blob, blob.id in self.faults)
 
-        try:
-            with vault.database.gate() as tx:
-                note(tx)
-        except UnavailableError:  # A read-only registry is checked all the same.
-            pass
+        # A read-only registry is checked all the same.
+        with suppress(UnavailableError), vault.database.gate() as tx:
+            note(tx)
         if problem and not bad and vault.query(lambda tx: blobs.pack_use(tx, [name])):
             self.problems.append(
                 f"{problem}; its tensors are whole, and `tensorkeep gc` rewrites it"
@@ -149,13 +148,22 @@ def _struck(
 def verify(vault: Vault, *, fraction: float = 1, progress: Progress | None = None) -> VerifyReport:
     """Check that fraction of the stored bytes, starting with those checked longest ago."""
     check = _Check(vault)
+    try:
+        vault.check_vouched()
+    except (ConflictError, CorruptError) as error:
+        check.problems.append(str(error))
+    vouched = not check.problems
     packs = sorted(vault.query(blobs.pack_use), key=lambda pack: pack.verified)
     total, done = int(sum(pack.size for pack in packs) * fraction), 0
     for pack in packs:
         if done >= max(total, 1):
             break
-        check.pack(pack.name)
-        done += pack.size
+        try:
+            check.pack(pack.name)
+            done += pack.size
+        except UnavailableError as error:
+            # A bad sector must not hide the rest, nor use up the share of every scheduled pass.
+            check.problems.append(f"{pack.name} was not checked: {error}")
         if progress:
             progress(min(done, total), total)
     # What was found before, or has moved to a newer pack meanwhile, is looked at too.
@@ -166,7 +174,7 @@ def verify(vault: Vault, *, fraction: float = 1, progress: Progress | None = Non
     if fraction < 1:
         holding = vault.query(lambda tx: checkpoints.holding(tx, check.seen | check.faults.keys()))
         ids = holding & files.keys()
-    else:
+    elif vouched:
         check.marks()
     damaged = [damage for each in ids if (damage := check.checkpoint(each, files[each]))]
     damaged.sort(

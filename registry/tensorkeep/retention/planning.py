@@ -66,6 +66,7 @@ def _judge(run: RunFacts, keep: Keep, now: datetime, fates: _Fates) -> None:
     latest = run.saved[-1].id
     if not (idle and best) and latest not in fates.kept:
         fates.kept[latest].append("latest")
+    ruled = [each.id for each in run.saved if each.id in fates.kept]
     for checkpoint_id, reasons in run.protected.items():
         fates.kept[checkpoint_id].extend(reasons)
     fates.spared.update(best, run.protected, [latest])
@@ -83,7 +84,8 @@ def _judge(run: RunFacts, keep: Keep, now: datetime, fates: _Fates) -> None:
     why = f"the run has been idle for {keep.idle}" if idle else f"no rule of {keep!r} keeps it"
     fates.removed.update({each.id: why for each in run.saved if each.id not in fates.kept})
     if keep.optimizer_last:
-        whole = [c.id for c in run.saved if c.id in fates.kept and c.id in run.with_optimizer]
+        # One that stays only for a lease takes no place, or a read could cost another its state.
+        whole = [each for each in ruled if each in run.with_optimizer]
         for checkpoint_id in whole[: -keep.optimizer_last]:
             if checkpoint_id not in run.protected:
                 fates.slimmed[checkpoint_id] = f"older than optimizer_last={keep.optimizer_last}"

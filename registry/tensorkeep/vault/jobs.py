@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tensorkeep.catalog import holds, jobs
-from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.database import DisconnectedError, Tx
 from tensorkeep.errors import TensorkeepError, UnavailableError
 from tensorkeep.store import layout
 from tensorkeep.store.packs import PackWriter
@@ -23,6 +23,8 @@ class Job:
         self.vault = vault
         self.id = layout.new_id()
         self.may_have_committed = False
+        self.expired = False
+        """Whether `withdraw` found that someone else had closed it."""
         self._numbers = itertools.count()
         self._packs: list[PackWriter] = []
 
@@ -42,9 +44,9 @@ class Job:
             pack.abort()
         try:
             debris = self._abandon()
-        except UnavailableError:
+        except UnavailableError as error:
             # On a full disk the catalog cannot be written until these files are gone.
-            if self.may_have_committed:
+            if self.may_have_committed and not self._still_open(error):
                 raise
             self._delete_files()
             self._abandon()
@@ -52,8 +54,15 @@ class Job:
             if debris:
                 self._delete_files()
 
+    def _still_open(self, error: UnavailableError) -> bool:
+        """A commit that was sent to a server which went away may yet take effect."""
+        if isinstance(error, DisconnectedError):
+            return False
+        return self.vault.query(lambda tx: holds.exists(tx, self.id))
+
     def _abandon(self) -> bool:
         with self.vault.database.gate() as tx:
+            self.expired = jobs.is_dead(tx, self.id)
             return jobs.abandon(tx, self.id)
 
     def _delete_files(self) -> None:
@@ -65,13 +74,16 @@ class Job:
 def open_job(vault: Vault, purpose: str) -> Iterator[Job]:
     """The block must commit the job. If it raises, the job is withdrawn."""
     job = Job(vault)
-    vault.changed(lambda tx: holds.add(tx, job.id, "job", purpose))
+    vault.changed(lambda tx: jobs.start(tx, job.id, purpose))
     try:
         with renewed(vault, job.id):
             yield job
-    except BaseException:
+    except BaseException as failure:
         try:
             job.withdraw()
         except TensorkeepError as error:
             log.warning("A failed %s left files for `tensorkeep gc`: %s", purpose, error)
+        if job.expired and type(failure) is UnavailableError:
+            # A collector took the file that it was writing: the disk is not to blame.
+            raise jobs.JobExpiredError from failure
         raise

@@ -159,19 +159,36 @@ class Vault:
         owner, seen = identity(store), max(heads(store), default=0)
         if owner is None:
             owner = self._adopt(store)
+        published = self._published
         with self.database.gate() as tx:
             header = schema.header(tx)
-            if header.id != owner or header.generation < seen:
-                state = "is older than" if header.id == owner else "does not belong to"
-                raise ConflictError(
-                    f"The catalog {self.database.label} {state} the store {store.url}, so it is "
-                    "read-only. `tensorkeep rebuild` brings it up to date."
-                )
-            if self._published[0] == header.id:
-                marks.set_written(tx, self._published[1])
+            self._check_vouched(header, owner, seen)
+            if published > (header.id, header.generation):
+                # Catalog and store were both put back to an earlier state under this process.
+                self._published = published = ("", 0)
+            if published[0] == header.id:
+                marks.set_written(tx, published[1])
+            # What a killed process, or a lost connection, left unsaid may be acknowledged now.
+            behind = header.generation > seen or marks.any_unwritten(tx)
             yield tx
-        if tx.advanced:
+        if tx.advanced or behind:
             self.publish()
+
+    def check_vouched(self) -> None:
+        """Raise ConflictError where `change` would, without writing anything."""
+        owner, seen = identity(self.store), max(heads(self.store), default=0)
+        header = self.query(schema.header)
+        if owner is None and (header.generation or seen):
+            raise self._not_the_store()
+        self._check_vouched(header, owner or header.id, seen)
+
+    def _check_vouched(self, header: schema.Header, owner: str, seen: int) -> None:
+        if header.id != owner or header.generation < seen:
+            state = "is older than" if header.id == owner else "does not belong to"
+            raise ConflictError(
+                f"The catalog {self.database.label} {state} the store {self.store.url}, so it is "
+                "read-only. `tensorkeep rebuild` brings it up to date."
+            )
 
     def _adopt(self, store: Store) -> str:
         header = self.query(schema.header)
@@ -179,23 +196,27 @@ class Vault:
             claim(store, header.id)
         owner = identity(store)
         if owner is None:
-            raise ConflictError(
-                f"{store.url} is not this registry's store: it has no {layout.IDENTITY}. Mount or "
-                "restore the store; if only that file was lost, run `tensorkeep rebuild`."
-            )
+            raise self._not_the_store()
         return owner
 
+    def _not_the_store(self) -> ConflictError:
+        return ConflictError(
+            f"{self.store.url} is not this registry's store: it has no {layout.IDENTITY}. Mount or "
+            "restore the store; if only that file was lost, run `tensorkeep rebuild`."
+        )
+
     def publish(self) -> None:
-        """Write the marks that the store is owed, and then its head."""
+        """Write the store's head, and the marks that it is owed."""
         with self._publishing.setdefault(os.getpid(), threading.Lock()):
             header, owed = self.query(lambda tx: (schema.header(tx), marks.unwritten(tx)))
             done = self._published[1] if self._published[0] == header.id else 0
             if header.generation == done:
                 return
+            # The head first: a backup that knows nothing of these marks must already be refused.
+            self.store.put(layout.head(header.generation), b"")
             for mark in owed:
                 if mark.generation > done:
                     self.store.put(mark.name, b"")
-            self.store.put(layout.head(header.generation), b"")
             for generation in heads(self.store):
                 if generation < header.generation:
                     self.store.delete(layout.head(generation))
