@@ -1,0 +1,1 @@
+"""The MLflow mirror, its Model Registry and the artifact plugin."""

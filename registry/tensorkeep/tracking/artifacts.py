@@ -1,0 +1,126 @@
+"""The artifact repository behind `tensorkeep://` URIs.
+
+A checkpoint or its logged model is a folder that holds `model.safetensors`, made on demand. Every
+other file is an ordinary one, and is passed on to an ordinary repository.
+"""
+
+import os
+import posixpath
+import re
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import mlflow
+from mlflow.entities import FileInfo
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+import tensorkeep
+from tensorkeep.errors import ConflictError, NotFoundError, TensorkeepError, UnavailableError
+from tensorkeep.tracking import names, uris
+from tensorkeep.tracking.connection import model_tags
+
+WEIGHTS = "model.safetensors"
+
+_MODEL_FOLDER = re.compile(rf".*/models/({uris.MODEL_ID.pattern})/artifacts(?:/(.*))?")
+# Set in an MLflow server's own processes: where it keeps what clients send to mlflow-artifacts:/.
+_SERVED_FROM = "_MLFLOW_SERVER_ARTIFACT_DESTINATION"
+
+
+class Repository(ArtifactRepository):
+    def list_artifacts(self, path: str | None = None) -> list[FileInfo]:
+        listed = self._files.list_artifacts(path) if self._files else []
+        if self._checkpoint_at(path, ""):
+            listed.append(FileInfo(posixpath.join(path or "", WEIGHTS), False, None))
+        return listed
+
+    def _download_file(self, remote_file_path: str, local_path: str) -> None:
+        if pointer := self._checkpoint_at(remote_file_path, WEIGHTS):
+            self._export(pointer, Path(local_path))
+        elif self._files:
+            self._files._download_file(remote_file_path, local_path)
+        else:
+            message = f"A checkpoint holds only {WEIGHTS}, not {remote_file_path}."
+            raise MlflowException(message, RESOURCE_DOES_NOT_EXIST)
+
+    def log_artifact(self, local_file: str, artifact_path: str | None = None) -> None:
+        self._writable().log_artifact(local_file, artifact_path)
+
+    def log_artifacts(self, local_dir: str, artifact_path: str | None = None) -> None:
+        self._writable().log_artifacts(local_dir, artifact_path)
+
+    def delete_artifacts(self, artifact_path: str | None = None) -> None:
+        """Never weights: `mlflow gc` calls this even when a model version points at them."""
+        if self._files:
+            self._files.delete_artifacts(artifact_path)
+
+    def _writable(self) -> ArtifactRepository:
+        if self._files is None:
+            raise MlflowException.invalid_parameter_value("A checkpoint cannot take more files.")
+        return self._files
+
+    @cached_property
+    def _tracking(self) -> str:
+        return self.tracking_uri or mlflow.get_tracking_uri()
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        """Where the database lies now, which for a moved registry is not what the URIs say."""
+        database = uris.sqlite_file(self._tracking)
+        return database.absolute().parent if database else None
+
+    @cached_property
+    def _files(self) -> ArtifactRepository | None:
+        parts, root = urlsplit(self.artifact_uri), uris.field(self.artifact_uri, "at")
+        if not root:
+            return None
+        if parts.netloc == "folder":
+            folder = self._folder / uris.EMBEDDED_ARTIFACTS if self._folder else Path(root)
+            root = folder.as_uri()
+        elif root.startswith("mlflow-artifacts:") and (served := os.environ.get(_SERVED_FROM)):
+            root = served.rstrip("/") + urlsplit(root).path
+        path = posixpath.normpath("/" + parts.path.lstrip("/"))
+        return get_artifact_repository(root.rstrip("/") + path, self._tracking, self.registry_uri)
+
+    def _checkpoint_at(self, path: str | None, name: str) -> uris.Pointer | None:
+        """The checkpoint in whose folder `path` is the entry `name`; "" for the folder itself."""
+        parts = urlsplit(self.artifact_uri)
+        whole = posixpath.normpath(posixpath.join("/", parts.path, path or ""))
+        if parts.netloc == "checkpoints":
+            inside = whole.lstrip("/").partition("/")[2]
+            return uris.pointer(parts._replace(path=whole).geturl()) if inside == name else None
+        found = _MODEL_FOLDER.fullmatch(whole)
+        if found is None or (found[2] or "") != name:
+            return None
+        tags = model_tags(mlflow.MlflowClient(self._tracking), found[1])
+        return uris.pointer(tags.get(uris.URI_TAG, ""))
+
+    def _export(self, pointer: uris.Pointer, path: Path) -> None:
+        # An address out of MLflow's data never gets this user's $TENSORKEEP_TOKEN.
+        recorded = None if pointer.registry.startswith("http") else pointer.registry
+        beside = self._folder and str(self._folder)
+        causes = []
+        for url in dict.fromkeys(
+            filter(None, [beside, os.environ.get("TENSORKEEP_URL"), recorded])
+        ):
+            try:
+                registry = tensorkeep.Registry(url, mlflow=False)
+                checkpoint = registry.get(f"{pointer.run}@id:{pointer.id}")
+            except (NotFoundError, UnavailableError, ConflictError) as error:
+                causes.append(str(error))
+                continue
+            try:
+                with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                    registry.export(checkpoint, Path(scratch, WEIGHTS)).replace(path)
+                return
+            except TensorkeepError as error:
+                raise MlflowException(str(error)) from error
+        raise MlflowException(
+            f"The checkpoint {pointer.run}@id:{pointer.id} was not found; set $TENSORKEEP_URL to "
+            f"its registry. {names.shown(' '.join(causes[-2:]))}",
+            RESOURCE_DOES_NOT_EXIST,
+        )
