@@ -15,6 +15,7 @@ from tensorkeep.evaluate.outputs import class_scores
 from tensorkeep.samples.sequence import Samples
 from tensorkeep.weights.signature import Signature
 
+Progress = Callable[[int, int], None] | None
 WORST = 32
 MAX_CONFUSION_CLASSES = 1000
 
@@ -36,17 +37,18 @@ class Classification:
     label: str = "label"
     batch_size: int = 64
     amp: bool = False
-    on_progress: Callable[[int, int], None] | None = None
 
     def check(self, signature: Signature) -> None:
         """Raise now for what would fail with every checkpoint."""
-        if self.batch_size < 1:
-            raise InvalidInputError(f"The batch size is {self.batch_size}. Give 1 or more.")
         with Samples(self.data) as samples:
             next(replace(self, batch_size=1)._batches(samples, signature))
 
     def __call__(
-        self, model: torch.nn.Module, device: torch.device, signature: Signature
+        self,
+        model: torch.nn.Module,
+        device: torch.device,
+        signature: Signature,
+        progress: Progress = None,
     ) -> Scores:
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
         dtype = next(floats, None)
@@ -65,8 +67,8 @@ class Classification:
                 guesses.append(torch.where(scores.isnan().any(1), -1, scores.argmax(1)))
                 losses.append(-scores.gather(1, truths[-1][:, None])[:, 0])
                 done += len(labels)
-                if self.on_progress:
-                    self.on_progress(done, len(samples))
+                if progress:
+                    progress(done, len(samples))
 
         truth, guess, loss = map(torch.cat, (truths, guesses, losses))
         if (guess < 0).any():

@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def user_code(what: str) -> Iterator[None]:
         yield
     except TensorkeepError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A training script may parse arguments on import.
         theirs = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
@@ -58,7 +57,9 @@ def find(spec: str) -> Callable[..., Any]:
                 f"No module {module_name} in {Path.cwd()} or among the installed packages."
                 " Run the command from the folder that holds it."
             ) from None
-    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         own = [
             key

@@ -81,7 +81,7 @@ def _put(state: Any, path: Any, value: Any, budget: Budget) -> None:
     """Set a value by its path, in which text leads into a dict and a number into a list."""
     if not (0 < len(path) <= MAX_DEPTH and all(isinstance(key, str | int) for key in path)):
         raise ValueError("an entry has no proper path")
-    fillings = [[] if isinstance(key, int) else {} for key in path[1:]]
+    fillings: list[Any] = [[] if isinstance(key, int) else {} for key in path[1:]]
     for key, filling in zip(path, [*fillings, value], strict=True):
         if isinstance(state, list):
             budget.spend(64 * max(key + 1 - len(state), 0))

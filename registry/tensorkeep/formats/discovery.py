@@ -33,6 +33,7 @@ class Group:
     """The candidates of one run, and the YAML files that are its config."""
 
     name: str
+    key: str  # The same for these files whichever path above them is imported.
     candidates: list[Candidate]
     configs: list[Path]
 
@@ -58,7 +59,7 @@ def discover(path: Path) -> list[Group]:
             choices = (f"{wanted}_{n}" if n else wanted for n in count())
             name = next(choice for choice in choices if choice not in groups)
             configs = _configs(members[0], home, shared=len(families) > 1)
-            groups[name] = Group(name, members, configs)
+            groups[name] = Group(name, f"{home}:{family}", members, configs)
     return list(groups.values())
 
 

@@ -1,5 +1,6 @@
 """Tell what a file is from its first bytes, whatever its suffix."""
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Literal
@@ -27,7 +28,7 @@ def kind_of(path: Path) -> Literal["torch", "safetensors"]:
     magic = (LEGACY_MAGIC.to_bytes(10, "little"), str(LEGACY_MAGIC).encode())
     if head.startswith(ZIP_MAGIC) or any(form in head[:32] for form in magic):
         return "torch"
-    if head[4:9] == b"\0\0\0\0{":
+    if re.match(rb'\0{4}\{\s*["}]', head[4:]):
         return "safetensors"
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     for prefix, reason in _IMPOSTORS.items():

@@ -47,6 +47,8 @@ def read(path: Path, *, skim: bool = False) -> Contents:
     """Raises `UnreadableError` for what is not a whole checkpoint. See `torch_save` for `skim`."""
     contents = Contents()
     with reading():
+        if not (path.is_file() or path.is_dir()):
+            raise UnreadableError("is not a file; if it is a link, its target is gone")
         if _SHARD.fullmatch(path.name):
             raise UnreadableError(f"is one shard of several; import it through its *{INDEX} file")
         state = (_folder if path.is_dir() else _file)(path, contents, skim)
@@ -90,7 +92,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]
 def _weights(names: set[str]) -> list[str]:
     found = [name for name in _WEIGHTS if name in names]
     if not found and names.intersection(_PARTS["optimizer"]):
-        return [name for name in ("model.pt", "model.pth") if name in names][:1]
+        return sorted(names & {"model.pt", "model.pth"})[:1]
     return found
 
 

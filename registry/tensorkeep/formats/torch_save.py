@@ -99,7 +99,7 @@ def _load_legacy(file: IO[bytes], size: int, inert: set[str], skim: bool) -> Any
 
 def _fill(target: torch.Tensor, source: IO[bytes]) -> torch.Tensor:
     if not target.is_meta:
-        view = memoryview(target.numpy())
+        view = target.numpy().data
         for start in range(0, len(view), _CHUNK):
             wanted = min(_CHUNK, len(view) - start)
             chunk = source.read(wanted)

@@ -108,7 +108,7 @@ def _raw(data: Any) -> bytes:
     return data
 
 
-def _datetime(made: Made) -> datetime:
+def _datetime(made: Made) -> Any:
     packed, zone = _raw(made.args[0]), made.args[1:]
     if len(packed) != 10:
         raise ValueError("a date is not ten bytes long")

@@ -1,54 +1,24 @@
 """Write a checkpoint as a file that needs no tensorkeep to read."""
 
-import logging
-import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import torch
 from munch import Munch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from tensorkeep.errors import InvalidInputError, UnavailableError
-
-log = logging.getLogger(__name__)
+from tensorkeep.store.folder import explained, fsync, fsync_directory, make_directory
 
 
-def write_weights(weights: Mapping[str, Any], path: Path, *, step: int) -> None:
-    """Write a state dict as safetensors. Tied tensors are written under each of their names."""
-    tensors: dict[str, torch.Tensor] = {}
-    storages = set()
-    for name, value in weights.items():
-        if not isinstance(value, torch.Tensor):
-            log.warning(
-                "%s is not a tensor and is left out of %s; a .pt file keeps it.", name, path
-            )
-            continue
-        if value.layout != torch.strided or value.dtype in (torch.complex32, torch.complex128):
-            raise InvalidInputError(
-                f"safetensors cannot hold {name!r}, a {value.layout} tensor of {value.dtype}."
-                " Export to a .pt file."
-            )
-        tensor = value.contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    metadata = {"format": "pt", "step": str(step)}
-    _atomically(path, lambda draft: save_file(tensors, draft, metadata))
+def write_bytes(chunks: Iterable[bytes | memoryview], path: Path) -> None:
+    _atomically(path, lambda file: file.writelines(chunks))
 
 
 def write_state(state: Any, path: Path) -> None:
     """Write a whole state with `torch.save`."""
+    import torch
 
-    def write(draft: Path) -> None:
-        # Given a file, torch names the archive "archive" and not after the draft.
-        with draft.open("wb") as file:
-            torch.save(_without_munch(state), file)
-
-    _atomically(path, write)
+    _atomically(path, lambda file: torch.save(_without_munch(state), file))
 
 
 def _without_munch(value: Any) -> Any:
@@ -63,32 +33,19 @@ def _without_munch(value: Any) -> Any:
     return value
 
 
-def _atomically(path: Path, write: Callable[[Path], None]) -> None:
+def _atomically(path: Path, write: Callable[[BinaryIO], None]) -> None:
     draft = path.parent / f".tensorkeep-{secrets.token_hex(8)}.part"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
+    with explained("write", path):
+        make_directory(path.parent)
         try:
-            mode = draft.stat().st_mode
-            write(draft)
-            draft.chmod(mode)  # safetensors makes its file private, whatever the umask.
-            _fsync(draft)
+            with draft.open("xb") as file:
+                try:
+                    write(file)
+                except RuntimeError as error:  # How torch passes on a full disk.
+                    raise error.__context__ or error from None
+                file.flush()
+                fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        _fsync(path.parent)
-    except (OSError, RuntimeError, SafetensorError) as error:
-        # torch reports a full disk as a RuntimeError, raised while handling the OSError.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UnavailableError(
-            f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}."
-            " Free some space or choose another place."
-        ) from error
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        fsync_directory(path.parent)

@@ -1,0 +1,240 @@
+"""Importing files: which run each belongs to, whether it is new, and its commit."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from tensorkeep.api.direct import Direct
+from tensorkeep.api.exporting import export as export
+from tensorkeep.catalog import checkpoints, messages, points, runs
+from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import ConflictError, InvalidInputError, NotFoundError, TensorkeepError
+from tensorkeep.formats import survey
+from tensorkeep.formats.discovery import Candidate, Group, discover
+from tensorkeep.formats.limits import UnreadableError
+from tensorkeep.metrics.recorder import Recorder
+from tensorkeep.records import Checkpoint
+from tensorkeep.refs import Target, check_name, parse_run
+from tensorkeep.store.layout import new_id
+from tensorkeep.store.manifest import Label
+from tensorkeep.vault import writing
+from tensorkeep.vault.holding import locked
+from tensorkeep.weights.capture import capture
+from tensorkeep.weights.staging import streamed
+
+log = logging.getLogger("tensorkeep")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one file or folder. In a dry run `checkpoint` is None for a new one."""
+
+    path: Path
+    status: Literal["new", "known", "skipped"]
+    run: str | None = None
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    inert: list[str] = field(default_factory=list)
+    note: str = ""
+    checkpoint: Checkpoint | None = None
+
+
+@dataclass(frozen=True)
+class _Imported:
+    """A checkpoint that a run has from an import, this one or an earlier one."""
+
+    origin: dict[str, Any]
+    step: int
+    checkpoint: Checkpoint | None
+
+
+def import_path(direct: Direct, path: Path, run: str | None, project: str) -> list[Checkpoint]:
+    """What is skipped is logged; it is an error only if everything is."""
+    outcomes = list(importing(direct, path, run, project))
+    skipped = [f"{each.path} {each.note}." for each in outcomes if each.status == "skipped"]
+    if len(skipped) == len(outcomes):
+        raise InvalidInputError(" ".join(["Nothing was imported.", *skipped[:10]]))
+    for reason in skipped:
+        log.warning("Skipped: %s", reason)
+    if inert := sorted({name for each in outcomes if each.status == "new" for name in each.inert}):
+        log.warning("Imported as inert data, with no code run: %s", ", ".join(inert))
+    made = [each.checkpoint for each in outcomes if each.status == "new" and each.checkpoint]
+    return sorted(made, key=lambda checkpoint: (checkpoint.run, checkpoint.step))
+
+
+def importing(
+    direct: Direct,
+    path: Path,
+    run: str | None,
+    project: str,
+    *,
+    dry_run: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Iterator[Outcome]:
+    chosen = None if run is None else parse_run(run, project)
+    scope = Target(check_name(project, "project"))
+    groups = discover(path.expanduser())
+    if not groups:
+        raise NotFoundError(
+            f"No checkpoints in {path}. Import reads torch.save and safetensors files, and the "
+            "folders of Transformers and torch.distributed.checkpoint."
+        )
+    earlier = _earlier(direct, scope)
+    done, total = 0, sum(len(group.candidates) for group in groups)
+    written: list[int | None] = []
+    refused: list[list[Path]] = []
+    for together in [groups] if chosen else [[group] for group in groups]:
+        target = chosen or replace(scope, run=_run_for(together[0], earlier))
+        earlier.setdefault(target.run or "", [])
+        members: dict[Path, tuple[str, dict[Any, Any]]] = {}
+        for group in together:
+            config = {}
+            try:
+                config = survey.config_of(group.configs)
+            except TensorkeepError as error:
+                note = f"is not taken as the config: {str(error).rstrip('.')}"
+                if group.configs not in refused:
+                    yield Outcome(group.configs[0], "skipped", note=note)
+                refused.append(group.configs)
+            members |= {candidate.path: (group.key, config) for candidate in group.candidates}
+        with _RunImport(direct, target, dry_run) as into:
+            for candidate in survey.in_order(c for group in together for c in group.candidates):
+                yield into.add(candidate, *members[candidate.path])
+                progress(done := done + 1, total)
+        written.append(into.run_id)
+    for run_id in filter(None, written):
+        direct.mirror.finish(run_id)
+
+
+def _earlier(direct: Direct, target: Target) -> dict[str, list[_Imported]]:
+    """Every run of the target, with what was imported into it."""
+
+    def of(tx: Tx, run: runs.RunRow) -> list[_Imported]:
+        origins = checkpoints.origins(tx, run.id)
+        found = (row.checkpoint for row in checkpoints.by_ids(tx, origins).values())
+        return [_Imported(origins[each.id], each.step, each) for each in found]
+
+    try:
+        return direct.vault.query(lambda tx: {r.name: of(tx, r) for r in runs.find(tx, target)})
+    except NotFoundError:
+        return {}
+
+
+def _run_for(group: Group, earlier: dict[str, list[_Imported]]) -> str:
+    """The run that these files went to before, else a new one: a name alone proves no kinship."""
+    paths = {str(candidate.path) for candidate in group.candidates}
+    namesakes = [name for name in earlier if re.fullmatch(rf"{re.escape(group.name)}(_\d+)?", name)]
+    for name in [*namesakes, *earlier]:
+        if any(e.origin["group"] == group.key or e.origin["path"] in paths for e in earlier[name]):
+            return name
+    # The folder may have been moved or copied since.
+    if owners := {each.origin["digest"]: name for name in namesakes for each in earlier[name]}:
+        for candidate in group.candidates:
+            with suppress(UnreadableError):
+                if owner := owners.get(survey.load(candidate).digest):
+                    return owner
+    names = (f"{group.name}_{number}" if number else group.name for number in count())
+    return next(name for name in names if name not in earlier)
+
+
+class _RunImport(ExitStack):
+    """Adds to one run. Nothing is created until there is a checkpoint to put into it."""
+
+    def __init__(self, direct: Direct, target: Target, dry_run: bool) -> None:
+        super().__init__()
+        self.run_id: int | None = None
+        self._direct, self._vault = direct, direct.vault
+        self._target, self._dry_run = target, dry_run
+        self._recorder: Recorder | None = None
+        self._look()
+
+    def _look(self) -> None:
+        self._imported = _earlier(self._direct, self._target).get(self._target.run or "", [])
+        self._highest, self._training = -1, False
+        with suppress(NotFoundError):
+            (run,) = self._direct.runs(self._target)
+            steps = [each.step for each in self._direct.checkpoints(self._target)]
+            self._highest = max([-1, *steps, *filter(None, [run.last_step])])
+            self._training = run.status == "running"
+
+    def add(self, candidate: Candidate, group: str, config: dict[Any, Any]) -> Outcome:
+        try:
+            found = survey.load(candidate)
+            captured = capture(found.state)
+        except InvalidInputError as error:
+            plain = isinstance(error, UnreadableError)
+            note = str(error) if plain else f"cannot be stored: {str(error).rstrip('.')}"
+            return Outcome(candidate.path, "skipped", note=note)
+        outcome = Outcome(
+            candidate.path, "new", str(self._target), None, found.metrics, found.inert
+        )
+        if not (self._dry_run or self.run_id or self._twin(found)):
+            self._open(config or found.config, found.created)
+        if twin := self._twin(found):
+            return self._known(outcome, twin)
+
+        step = found.step
+        if step is None:
+            step = self._highest + 1 if candidate.hints.last else 0
+            outcome = replace(outcome, note="has no step of its own")
+        origin = {"digest": found.digest, "path": str(candidate.path), "group": group}
+        checkpoint = None
+        if run_id := self.run_id:
+            stored, signature = self._vault.query(lambda tx: runs.config_and_signature(tx, run_id))
+            names = self._target.project, self._target.run or ""
+            config = config or found.config or stored
+            label = Label(*names, step, found.metrics, config, signature, origin=origin)
+            place = writing.Destination(run_id, by_step=True)
+            checkpoint = writing.save(self._vault, streamed(captured), label, place, found.created)
+            self._chart(run_id, step, found.metrics)
+            self._direct.mirror.wake()
+        self._imported.append(_Imported(origin, step, checkpoint))
+        self._highest = max(self._highest, step)
+        return replace(outcome, step=step, checkpoint=checkpoint)
+
+    def _twin(self, found: survey.Found) -> _Imported | None:
+        same = (each for each in self._imported if each.origin["digest"] == found.digest)
+        return next((each for each in same if found.step in (None, each.step)), None)
+
+    def _known(self, outcome: Outcome, twin: _Imported) -> Outcome:
+        checkpoint, first = twin.checkpoint, Path(twin.origin["path"])
+        note = "was imported before" if first.name == outcome.path.name else f"equals {first.name}"
+        if checkpoint and checkpoint.trashed:
+            note += ", and is in the trash"
+        elif checkpoint and not self._dry_run:
+            # A copy's name may be the only place where a metric stands.
+            extra = {k: v for k, v in outcome.metrics.items() if k not in checkpoint.metrics}
+            if extra:
+                checkpoint = self._direct.record(checkpoint.ref, extra, "import")
+        return replace(outcome, status="known", step=twin.step, note=note, checkpoint=checkpoint)
+
+    def _open(self, config: dict[Any, Any], created: float) -> None:
+        def change(tx: Tx) -> int:
+            self._vault.remember_mlflow(tx)
+            if found := runs.find(tx, self._target):
+                return found[0].id
+            run_id = runs.create(tx, self._target, config, created).id
+            runs.add_attempt(tx, run_id, new_id(), config, {})
+            messages.started(tx, run_id)
+            messages.leave(tx, run_id, "ended", status="finished")
+            return run_id
+
+        self._vault.open(create=True)
+        if not self.enter_context(locked(self._vault, f"import {self._target}")):
+            raise ConflictError(f"Another import into {self._target} is running. Wait for it.")
+        self.run_id = self._vault.changed(change)
+        self._look()
+
+    def _chart(self, run_id: int, step: int, metrics: dict[str, float]) -> None:
+        # An older step would count as a rewind, and hide what the run logged after it.
+        if metrics and step > self._highest and not self._training:
+            if self._recorder is None:
+                segment = self._vault.changed(lambda tx: points.begin_segment(tx, run_id, None))
+                self._recorder = Recorder(self._vault.database, run_id, segment.id)
+            self._recorder.add(dict(metrics), step)
+            self._recorder.flush()

@@ -1,0 +1,92 @@
+"""`import` and `export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkeep.cli import output
+from tensorkeep.refs import DEFAULT_PROJECT
+
+if TYPE_CHECKING:
+    from tensorkeep.api.importing import Outcome
+
+app = typer.Typer()
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The entry with the weights, if the state has several."),
+]
+
+
+@app.command("import", rich_help_panel="Move")
+def import_(
+    context: typer.Context,
+    path: Annotated[
+        Path, typer.Argument(readable=False, help="A checkpoint, a folder or a tree of runs.")
+    ],
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Put everything into this run.")
+    ] = None,
+    project: Annotated[str, typer.Option(metavar="NAME", help="The runs' project.")] = (
+        DEFAULT_PROJECT
+    ),
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would be imported, and write nothing.")
+    ] = False,
+    json: output.Json = False,
+) -> None:
+    """Bring in existing checkpoints, without running any code in them."""
+    from tensorkeep.api.importing import importing
+
+    direct = output.registry(context)._direct
+    with output.progress(f"Reading {path}") as progress:
+        outcomes = list(importing(direct, path, run, project, dry_run=dry_run, progress=progress))
+    if json:
+        output.print_json(outcomes)
+    else:
+        _report(outcomes, path.expanduser().absolute(), dry_run)
+    if any(each.status == "skipped" for each in outcomes):
+        raise typer.Exit(1)
+
+
+def _report(outcomes: list["Outcome"], root: Path, dry_run: bool) -> None:
+    def short(path: Path) -> str:
+        return str(path.relative_to(root)) if root in path.parents else path.name
+
+    by_status = {
+        status: [each for each in outcomes if each.status == status]
+        for status in ("new", "known", "skipped")
+    }
+    new, known, skipped = by_status.values()
+    rows: list[list[output.Cell]] = [
+        [each.run, each.step, short(each.path), output.numbers(each.metrics, 2), each.note]
+        for each in sorted([*new, *known], key=lambda each: (each.run, each.step))
+    ]
+    if rows:
+        output.table(["run", ">step", "from", "metrics", "note"], rows)
+        output.say()
+    if inert := sorted({name for each in new for name in each.inert}):
+        output.say(f"Read as inert data, with no code run: {', '.join(inert)}")
+    for each in skipped:
+        output.warn(f"Skipped: {short(each.path)} {each.note}.")
+    summary = f"{'Would import' if dry_run else 'Imported'} {output.count(len(new), 'checkpoint')}"
+    if new:
+        summary += f" into {output.count(len({each.run for each in new}), 'run')}"
+    if known:
+        summary += f"; {len(known):,} already there"
+    output.say(f"{summary}; {len(skipped):,} skipped." if skipped else f"{summary}.")
+
+
+@app.command("export", rich_help_panel="Move")
+def export(
+    context: typer.Context,
+    ref: output.Reference,
+    file: Annotated[
+        Path, typer.Argument(help="NAME.safetensors for the weights, NAME.pt for the whole state.")
+    ],
+    key: Key = None,
+) -> None:
+    """Write a checkpoint as a file that needs no tensorkeep to read."""
+    with output.progress(f"Writing {file}"):
+        path = output.registry(context).export(ref, file, key=key)
+    output.say(f"Wrote {path} ({output.size(path.stat().st_size)}).")

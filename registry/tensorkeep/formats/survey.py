@@ -1,0 +1,80 @@
+"""Combine what names and contents say of each checkpoint, and put a run's in order."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkeep import configs
+from tensorkeep.errors import InvalidInputError
+from tensorkeep.formats.discovery import Candidate
+from tensorkeep.formats.facts import digest, embedded_config, facts
+from tensorkeep.formats.limits import UnreadableError, reading
+from tensorkeep.formats.reader import Contents, read
+from tensorkeep.refs import MAX_METRIC_NAME
+
+
+@dataclass(frozen=True)
+class Found:
+    """A checkpoint that has been read. `step` is None if nothing says which it is."""
+
+    state: dict[Any, Any]
+    digest: str
+    step: int | None
+    metrics: dict[str, float]
+    config: dict[Any, Any]
+    inert: list[str]
+    created: float
+
+
+def load(candidate: Candidate) -> Found:
+    contents = read(candidate.path)
+    step, metrics = _step_and_metrics(candidate, contents)
+    try:
+        config = configs.plain(embedded_config(contents.state))
+    except InvalidInputError:  # Too large for a config. It is still there, in the state.
+        config = {}
+    created = _modified(candidate.path)
+    inert = sorted(contents.inert)
+    return Found(contents.state, digest(contents.state), step, metrics, config, inert, created)
+
+
+def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """By step. Those without one follow, so that a copy such as best.pt meets its original."""
+
+    def position(candidate: Candidate) -> tuple[Any, ...]:
+        named = candidate.hints
+        try:
+            step, _ = _step_and_metrics(candidate, read(candidate.path, skim=True))
+            modified = _modified(candidate.path)
+        except UnreadableError:  # Reported when it is loaded.
+            return ()
+        unnumbered = named.position is None
+        return step is None, step, named.last, unnumbered, named.position, modified, candidate.path
+
+    return sorted(candidates, key=position)
+
+
+def config_of(files: list[Path]) -> dict[Any, Any]:
+    """One YAML file is the config; several are its sections."""
+    loaded = {path.stem: configs.plain(configs.load_config(path)) for path in files}
+    return next(iter(loaded.values())) if len(loaded) == 1 else loaded
+
+
+def _step_and_metrics(
+    candidate: Candidate, contents: Contents
+) -> tuple[int | None, dict[str, float]]:
+    inside, named = facts(contents, candidate.path.name), candidate.hints
+    choices = (inside.step, named.step, inside.epoch, named.position)
+    metrics = {
+        name: value
+        for name, value in (named.metrics | inside.metrics).items()
+        if name.isprintable() and len(name) <= MAX_METRIC_NAME
+    }
+    return next((step for step in choices if step is not None), None), metrics
+
+
+def _modified(path: Path) -> float:
+    with reading():
+        return min(max(path.stat().st_mtime, 1), time.time())

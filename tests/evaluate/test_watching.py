@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import tensorkeep as tk
+from tensorkeep.catalog import holds
+from tensorkeep.evaluate.watching import watching
+from tensorkeep.refs import Target
+from tests.evaluate.thresholds import cut_at
+from tests.support import eventually
+
+DATA = ("--model", "nets:build", "--data", "data.h5")
+
+
+@pytest.fixture
+def watcher(registry, project):
+    started = []
+
+    def start(*arguments):
+        command = [
+            sys.executable,
+            "-m",
+            "tensorkeep",
+            "--url",
+            registry.url,
+            "eval",
+            "r",
+            "--watch",
+            "--json",
+        ]
+        started.append(subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def lines(process):
+    out, _ = process.communicate(timeout=120)
+    assert process.returncode == 0
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_a_slower_watcher_scores_every_checkpoint_and_the_true_best_is_kept(
+    registry, watcher, project
+):
+    keep = tk.Keep(last=1, best="eval/accuracy:max")
+    with registry.start_run("r", config={"classes": 2}, keep=keep) as run:
+        process = watcher("--model", "nets:slow", "--data", "data.h5")
+        eventually(lambda: registry._vault.query(lambda tx: holds.live(tx, "watcher")))
+        for step, threshold in enumerate([1, 3, 9, 5, 7, 6, 0]):
+            run.save(cut_at(threshold), step=step)
+            if step == 0:  # From here on, the policy has a best to go by.
+                eventually(lambda: registry.checkpoints("r") and registry.get("r").metrics)
+    assert len(registry.checkpoints("r")) == 7
+    (project / "go").touch()
+    scored = [
+        (each["checkpoint"]["step"], each["metrics"]["eval/accuracy"]) for each in lines(process)
+    ]
+    assert scored == list(enumerate([0.6, 0.8, 0.6, 1.0, 0.8, 0.9, 0.5]))
+    assert [checkpoint.step for checkpoint in registry.checkpoints("r")] == [3, 6]
+    assert (project / "builds").read_text() == "x"
+
+
+def test_watchers_share_the_work_and_take_over_from_one_that_is_killed(registry, watcher, project):
+    with registry.start_run("r") as run:
+        for step in range(8):
+            run.save(cut_at(step), step=step)
+    processes = [watcher("--model", "nets:plain", "--fn", "nets:gated") for _ in range(3)]
+    notes = [project / f"seen-{process.pid}" for process in processes]
+    eventually(lambda: all(note.exists() and note.read_text() for note in notes), 120)
+    processes[0].kill()
+    processes[0].wait()
+    (project / "go").touch()
+
+    shares = [[each["checkpoint"]["step"] for each in lines(process)] for process in processes[1:]]
+    assert all(shares)
+    assert sorted(shares[0] + shares[1]) == list(range(8))
+    assert [list(map(int, note.read_text().split())) for note in notes[1:]] == shares
+
+
+def test_a_checkpoint_that_fails_is_recorded_and_the_watcher_goes_on(registry, cli, project):
+    with registry.start_run("r", config={"classes": 2}) as run:
+        run.save({"weight": torch.ones(7, 7)}, step=1)
+        run.save(cut_at(float("nan")), step=2)
+        run.save(cut_at(5), step=3)
+    done = cli(registry, "eval", "r", "--watch", *DATA)
+    assert done.code == 1
+    assert "scored 1 checkpoint; 2 failed" in done.err
+    outcomes = [registry.evaluations(f"r@{step}")[0] for step in (1, 2, 3)]
+    assert [each.status for each in outcomes] == ["failed", "failed", "done"]
+    assert "NaN" in outcomes[1].error
+    assert "scored 0 checkpoints." in cli(registry, "eval", "r", "--watch", *DATA).err
+
+
+def test_a_model_that_cannot_be_built_fails_no_checkpoint(registry, cli, project):
+    with registry.start_run("r") as run:
+        run.save(cut_at(5), step=1)
+    done = cli(registry, "eval", "r", "--watch", "--model", "nets:broken", "--data", "data.h5")
+    assert (done.code, registry.evaluations("r")) == (1, [])
+
+
+def test_unscored_checkpoints_are_spared_only_while_the_watcher_lives(registry):
+    with registry.start_run("r") as run:
+        run.save(cut_at(1), step=1)
+        run.save(cut_at(2), step=2)
+    with watching(registry._source, Target("default", "r"), "eval"):
+        assert not registry.prune("r", keep=tk.Keep(last=1)).removed
+    assert registry.prune("r", keep=tk.Keep(last=1)).removed
+
+
+def test_a_watcher_waits_a_while_for_its_run_to_start(registry, cli, project, monkeypatch, caplog):
+    monkeypatch.setenv("TENSORKEEP_LEASE_SECONDS", "0.2")
+    assert cli(registry, "eval", "r", "--watch", *DATA).code == 1
+    monkeypatch.delenv("TENSORKEEP_LEASE_SECONDS")
+    caplog.clear()
+
+    def start_late():
+        eventually(lambda: "Waiting" in caplog.text)
+        registry.start_run("r").close()
+
+    (thread := threading.Thread(target=start_late)).start()
+    with watching(registry._source, Target("default", "r"), "eval"):
+        assert registry.run("r").name == "r"
+    thread.join()
