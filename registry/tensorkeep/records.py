@@ -82,6 +82,8 @@ class RunInfo:
     checkpoints: int
     size: int
     mlflow_run_id: str | None
+    signature: dict[str, Any] | None = field(hash=False, repr=False)
+    """As `Signature.from_dict` takes it."""
     ref: str = field(init=False)
 
     def __post_init__(self) -> None:

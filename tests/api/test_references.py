@@ -19,8 +19,15 @@ def test_every_form(filled):
     saved = filled.checkpoints("p/r")
     assert [each.step for each in saved] == [1200, 1300, 900, 1300, 100]
     positions = {
-        "p/r": 4, "p/r@latest": 4, "p/r@1200": 0, "p/r@1300": 3, "p/r@best": 1,
-        "p/r@best:loss:max": 2, "p/r@best:mAP@0.5:0.95:min": 1, saved[2].ref: 2, saved[3]: 3,
+        "p/r": 4,
+        "p/r@latest": 4,
+        "p/r@1200": 0,
+        "p/r@1300": 3,
+        "p/r@best": 1,
+        "p/r@best:loss:max": 2,
+        "p/r@best:mAP@0.5:0.95:min": 1,
+        saved[2].ref: 2,
+        saved[3]: 3,
     }
     assert {ref: saved.index(filled.get(ref)) for ref in positions} == positions
 

@@ -98,7 +98,7 @@ def test_a_damaged_latest_names_the_newest_usable_one(registry):
     state = fresh(1)
     before = copy.deepcopy(state["model"].state_dict())
     with pytest.raises(
-        tk.CorruptError, match="run@11 is damaged.*newest usable one is default/run@7"
+        tk.CorruptError, match=r"run@11 is damaged.*newest usable one is default/run@7"
     ):
         restored(registry, state)
     assert_same(state["model"].state_dict(), before)
@@ -109,7 +109,7 @@ def test_a_slimmed_checkpoint_restores_all_but_the_optimizer(registry):
     train(registry, "run", fresh(0), 12)
     registry.prune("run", keep=tk.Keep(last=3, optimizer_last=1))
     state = fresh(1)
-    with pytest.raises(tk.MismatchError, match="slimmed.*newest usable one is default/run@11"):
+    with pytest.raises(tk.MismatchError, match=r"slimmed.*newest usable one is default/run@11"):
         restored(registry, state, "run@3")
     del state["optimizer"]
     assert restored(registry, state, "run@3").step == 3

@@ -188,7 +188,8 @@ def test_forked_workers_and_the_exit_of_python_lose_no_save(registry):
         for step in range(4):
             run.log({"loss": step}, step=step)
             run.save({"w": torch.full((4_000_000,), step)}, step=step)
-            loader = DataLoader([0, 1], num_workers=2, collate_fn=look, multiprocessing_context="fork")
+            workers = {"num_workers": 2, "multiprocessing_context": "fork"}
+            loader = DataLoader([0, 1], collate_fn=look, **workers)
             assert list(loader) == ["running"] * 2
         if not os.fork():
             sys.exit()

@@ -204,7 +204,7 @@ def describe(tx: Tx, target: Target | None) -> list[RunInfo]:
         .scalar_subquery()
     )
     query = _BRIEF.add_columns(
-        runs.c.config, saved.c.number, saved.c.bytes, latest_step.label("at")
+        runs.c.config, runs.c.signature, saved.c.number, saved.c.bytes, latest_step.label("at")
     )
     query = query.outerjoin(saved, saved.c.run_id == runs.c.id).where(within(target))
     return [_info(tx, row, metrics[row.id]) for row in tx.rows(query.order_by(runs.c.id))]
@@ -227,4 +227,5 @@ def _info(tx: Tx, row: Any, metrics: list[Any]) -> RunInfo:
         checkpoints=row.number or 0,
         size=int(row.bytes or 0),
         mlflow_run_id=row.mlflow_run_id,
+        signature=row.signature,
     )

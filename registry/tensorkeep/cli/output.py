@@ -148,7 +148,7 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]]) -> None:
+def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]], metrics: int = 3) -> None:
     """One run's checkpoints, each with its reasons."""
     table(
         [">STEP", ">SAVED", ">SIZE", "METRICS", "WHY"],
@@ -156,9 +156,9 @@ def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]]) -> None:
             [
                 each.step,
                 ago(each.created),
-                size(each.size),
-                numbers(each.metrics, 3),
-                "; ".join(reasons) + (" (slimmed)" if each.slimmed else ""),
+                size(each.size) + (" slim" if each.slimmed else " full"),
+                numbers(each.metrics, metrics),
+                "; ".join(reasons),
             ]
             for each, reasons in listed
         ),

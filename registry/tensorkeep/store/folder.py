@@ -1,6 +1,8 @@
 """A store in a folder."""
 
+import errno
 import fcntl
+import mmap
 import os
 import secrets
 from collections.abc import Iterator
@@ -9,6 +11,8 @@ from pathlib import Path
 
 from tensorkeep.errors import CorruptError, UnavailableError
 from tensorkeep.store.base import MissingFileError
+
+_BUFFER = 2 << 20
 
 
 @contextmanager
@@ -49,36 +53,81 @@ def make_directory(path: Path) -> None:
         fsync_directory(path.parent)
 
 
+def _copy(into: memoryview, data: memoryview) -> None:
+    """Unlike an assignment between views, NumPy's copy lets other threads run meanwhile."""
+    import numpy as np
+
+    np.copyto(np.frombuffer(into, np.uint8), np.frombuffer(data, np.uint8))
+
+
 class _Upload:
+    """Whole buffers go around the page cache where the file system allows it.
+
+    That takes a tenth of the CPU, which training wants, and evicts none of its cached data.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-        self._size = 0
+        self._direct: bool | None = None
+        self._used = 0
         with explained("write", path):
             make_directory(path.parent)
+            # Page-aligned, as direct I/O needs; and shared, which makes that safe during a fork.
+            self._buffer = memoryview(mmap.mmap(-1, _BUFFER))
             self._file = self._partial.open("xb", buffering=0)
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
-        with explained("write", self._path):
-            while rest:
+        while rest:
+            count = min(len(rest), _BUFFER - self._used)
+            _copy(self._buffer[self._used : self._used + count], rest[:count])
+            self._used, rest = self._used + count, rest[count:]
+            if self._used == _BUFFER:
+                if self._direct is None:
+                    self._set_direct(True)
+                with explained("write", self._path):
+                    self._drain()
+
+    def _set_direct(self, on: bool) -> None:
+        self._direct = False
+        if hasattr(os, "O_DIRECT"):
+            with suppress(OSError):
+                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT if on else 0)
+                self._direct = on
+
+    def _drain(self) -> None:
+        rest, self._used = self._buffer[: self._used], 0
+        start = self._file.tell()
+        while rest:
+            try:
                 rest = rest[self._file.write(rest) :]
-            if hasattr(os, "posix_fadvise"):
-                # This starts writeback now, so the disk works while the next block is hashed.
-                os.posix_fadvise(self._file.fileno(), self._size, len(data), os.POSIX_FADV_DONTNEED)
-        self._size += len(data)
+            except OSError as error:
+                if error.errno != errno.EINVAL or not self._direct:
+                    raise
+                self._set_direct(False)
+        if self._direct is False and hasattr(os, "posix_fadvise"):
+            # This starts writeback now, so the disk works while the next block is hashed.
+            os.posix_fadvise(self._file.fileno(), start, _BUFFER, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         with explained("write", self._path):
+            if self._direct:
+                self._set_direct(False)
+            self._drain()
             fsync(self._file.fileno())
-            self._file.close()
+            self._close()
             self._partial.replace(self._path)
             # The folder too: without this, a power cut can forget the rename.
             fsync_directory(self._path.parent)
 
+    def _close(self) -> None:
+        self._buffer = memoryview(b"")
+        self._file.close()
+
     def abort(self) -> None:
         with suppress(OSError):
-            self._file.close()
+            self._close()
         with suppress(OSError):
             self._partial.unlink()
 

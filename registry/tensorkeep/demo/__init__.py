@@ -1,0 +1,1 @@
+"""The training that `tensorkeep demo` runs, on data that scikit-learn ships."""
