@@ -150,8 +150,12 @@ class S3:
             f"-s3.localSocket={self.folder / 's3.sock'}",
             *(f"-{part}={port}" for part, port in zip(parts, self._ports, strict=True)),
         ]
+        # A master that has just started waits 15 s before it adds a second volume.
+        environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("a") as log:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=log, stderr=log
+            )
 
         def ready():
             assert self._process.poll() is None, (self.folder / "log").read_text()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkeep.api.resolving import resolve
@@ -15,6 +15,7 @@ from tensorkeep.catalog import (
     policies,
     runs,
     schema,
+    tokens,
     trash,
 )
 from tensorkeep.catalog.database import Tx
@@ -35,6 +36,7 @@ from tensorkeep.records import (
     Usage,
 )
 from tensorkeep.refs import Reference, Target, is_model_uri, parse_reference
+from tensorkeep.store.cache import Cache
 from tensorkeep.store.manifest import Manifest
 from tensorkeep.store.packs import Wanted
 from tensorkeep.vault.vault import Vault
@@ -47,8 +49,14 @@ T = TypeVar("T")
 
 
 class Direct:
-    def __init__(self, vault: Vault) -> None:
+    def __init__(self, vault: Vault, *, serving: bool = False) -> None:
+        """If it is `serving`, its holds belong to clients, and do not end with this process."""
         self.vault = vault
+        self._serving = serving
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self.vault.store.url)
 
     @cached_property
     def mirror(self) -> "Mirror":
@@ -140,17 +148,26 @@ class Direct:
     def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> None:
         from tensorkeep.vault.reading import read_blobs
 
-        read_blobs(self.vault, wanted)
+        if self.local:
+            read_blobs(self.vault, wanted)
+        else:
+            self._cache.read(wanted, partial(read_blobs, self.vault))
 
-    def _gated(self, change: Callable[[Tx], T]) -> T:
+    def _gated(self, hold: str, change: Callable[[Tx], T]) -> T:
         """For holds, which only ever protect, and so need no word from the store."""
 
         def attempt() -> T:
             self.vault.open()
             with self.vault.database.gate() as tx:
-                return change(tx)
+                return self._holding(tx, hold, change)
 
         return self.vault.database.retried(attempt)
+
+    def _holding(self, tx: Tx, hold: str, change: Callable[[Tx], T]) -> T:
+        result = change(tx)
+        if self._serving:
+            tokens.detach(tx, hold)
+        return result
 
     def lease(self, hold: str, ref: str, holder: str) -> Checkpoint:
         reference = self.reference(ref)
@@ -161,11 +178,11 @@ class Direct:
             holds.add(tx, hold, "lease", checkpoint.id, holder)
             return checkpoint
 
-        return self._gated(change)
+        return self._gated(hold, change)
 
     def renew(self, hold: str) -> bool:
         with self.vault.database.write() as tx:
-            return holds.renew(tx, hold)
+            return self._holding(tx, hold, lambda tx: holds.renew(tx, hold))
 
     def release(self, hold: str) -> None:
         with self.vault.database.write() as tx:
@@ -193,9 +210,11 @@ class Direct:
         return self.vault.changed(change)
 
     def watch(self, hold: str, run: Target, name: str) -> None:
-        self._gated(lambda tx: holds.add(tx, hold, "watcher", str(runs.get(tx, run).id), name))
+        self._gated(
+            hold, lambda tx: holds.add(tx, hold, "watcher", str(runs.get(tx, run).id), name)
+        )
 
     def claim(self, hold: str, run: Target, name: str) -> tuple[Checkpoint | None, bool]:
         from tensorkeep.catalog import watchers
 
-        return self._gated(lambda tx: watchers.claim(tx, hold, runs.get(tx, run), name))
+        return self._gated(hold, lambda tx: watchers.claim(tx, hold, runs.get(tx, run), name))

@@ -4,7 +4,6 @@ import os
 import sqlite3
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -13,11 +12,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError, ProgrammingError
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, OperationalError
 
-from tensorkeep.catalog import tables
+from tensorkeep.catalog import postgres, tables
 from tensorkeep.errors import CorruptError, InvalidInputError, UnavailableError
-from tensorkeep.settings import lifetime, without_secrets
+from tensorkeep.settings import without_secrets
 
 T = TypeVar("T")
 Mode = Literal["read", "write", "gate"]
@@ -29,14 +28,11 @@ _BATCH = 900
 # SQLite keeps its table of file locks in process memory. A child forked during a transaction
 # would inherit a lock that nobody releases, so a fork waits for the transaction to end.
 _sqlite_lock = threading.RLock()
-_pools: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
 
 
 def _after_fork_in_child() -> None:
     global _sqlite_lock
     _sqlite_lock = threading.RLock()
-    for engine in _pools:
-        engine.dispose(close=False)
 
 
 os.register_at_fork(
@@ -110,7 +106,9 @@ class Database:
         self.path = location if isinstance(location, Path) else None
         self.label = without_secrets(str(location))
         self._reached = False
-        self._engine = _sqlite(location) if isinstance(location, Path) else _postgres(location)
+        self._engine = (
+            _sqlite(location) if isinstance(location, Path) else postgres.engine(location)
+        )
 
     def touch(self) -> None:
         """Make the SQLite file, empty, if there is none."""
@@ -163,12 +161,8 @@ class Database:
                 for pragma in ("synchronous=EXTRA", "fullfsync=ON", "foreign_keys=ON"):
                     connection.exec_driver_sql(f"PRAGMA {pragma}")
             connection.exec_driver_sql("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-        elif mode == "read":
-            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        elif mode == "gate":
-            # Under READ COMMITTED each later statement sees all that earlier holders committed.
-            generation = tables.registry.c.generation
-            connection.execute(tables.registry.update().values(generation=generation))
+        else:
+            postgres.begin(connection, mode)
 
     def _explain(self, error: DBAPIError) -> Exception:
         cause = " ".join(without_secrets(str(error.orig)).split()).rstrip(".")
@@ -182,8 +176,10 @@ class Database:
                 f"Cannot use the catalog {self.label}: {cause}. "
                 "Check the disk's free space and the folder's permissions, then try again."
             )
-        kind = UnavailableError if isinstance(error, ProgrammingError) else DisconnectedError
-        return kind(
+        if isinstance(error, DataError):
+            return InvalidInputError(f"The catalog cannot hold a value that was given: {cause}.")
+        passing = error.connection_invalidated or isinstance(error, OperationalError)
+        return (DisconnectedError if passing else UnavailableError)(
             f"Cannot use the catalog {self.label}: {cause}. "
             "Check the URL, the account's rights and that the server is running."
         )
@@ -200,40 +196,3 @@ def _sqlite(path: Path) -> sa.Engine:
     return sa.create_engine(
         "sqlite://", creator=connect, poolclass=sa.NullPool, hide_parameters=True
     )
-
-
-def _postgres(url: str) -> sa.Engine:
-    try:
-        parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
-        engine = sa.create_engine(
-            parsed.update_query_dict({"connect_timeout": "10", **parsed.query}),
-            pool_pre_ping=True,
-            max_overflow=-1,
-            hide_parameters=True,
-            isolation_level="READ COMMITTED",
-        )
-    except ImportError:
-        raise UnavailableError(
-            "PostgreSQL needs psycopg. Install tensorkeep with its `postgres` extra."
-        ) from None
-    except (ArgumentError, ValueError):
-        raise InvalidInputError(
-            "The PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database, "
-            "with special characters in the password percent-encoded."
-        ) from None
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: Any) -> None:
-        # A client that freezes inside the gate is disconnected rather than left to block everyone.
-        connection.execute(f"SET idle_in_transaction_session_timeout = {int(lifetime() * 1000)}")
-        connection.execute("SET synchronous_commit = on")
-        connection.commit()
-
-    _pools.add(engine)
-    weakref.finalize(engine, _close_pool, engine.pool, os.getpid())
-    return engine
-
-
-def _close_pool(pool: sa.Pool, owner: int) -> None:
-    if os.getpid() == owner:
-        pool.dispose()

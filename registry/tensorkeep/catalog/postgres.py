@@ -1,0 +1,103 @@
+"""What is particular to PostgreSQL: its connections, and a gate that no frozen client can hold."""
+
+import os
+import weakref
+from contextlib import suppress
+from typing import Literal
+
+import sqlalchemy as sa
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+
+from tensorkeep.catalog import tables
+from tensorkeep.errors import InvalidInputError, UnavailableError
+from tensorkeep.settings import lifetime
+
+_LOCK_TIMEOUT = "55P03"
+_DEFAULTS = {
+    "application_name": "tensorkeep",
+    "client_encoding": "utf8",
+    "connect_timeout": "10",
+    # Without these, a call to a host that has vanished waits for hours.
+    "keepalives_idle": "30",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "60000",
+}
+_SETTINGS = sa.text(
+    "SELECT set_config('idle_in_transaction_session_timeout', :idle, true),"
+    " set_config('lock_timeout', :lock, true), set_config('synchronous_commit', 'on', true)"
+)
+_END_FROZEN = sa.text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    " WHERE datname = current_database() AND usename = current_user"
+    " AND application_name = current_setting('application_name') AND backend_xid IS NOT NULL"
+    " AND wait_event_type = 'Client' AND state_change < now() - make_interval(secs => :seconds)"
+)
+
+_engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
+
+
+def _after_fork_in_child() -> None:
+    for each in _engines:
+        each.dispose(close=False)
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+def engine(url: str) -> sa.Engine:
+    try:
+        parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
+        # The rest of a password with a bare `@` would be taken for the host, and shown in errors.
+        if "@" in (parsed.host or ""):
+            raise ValueError
+        made = sa.create_engine(
+            parsed.update_query_dict({**_DEFAULTS, **parsed.query}),
+            pool_pre_ping=True,
+            max_overflow=-1,
+            hide_parameters=True,
+            isolation_level="READ COMMITTED",
+        )
+    except ImportError:
+        raise UnavailableError(
+            "PostgreSQL needs psycopg. Install tensorkeep with its `postgres` extra."
+        ) from None
+    except (ArgumentError, ValueError):
+        raise InvalidInputError(
+            "The PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database, "
+            "with special characters in the password percent-encoded."
+        ) from None
+    _engines.add(made)
+    weakref.finalize(made, _close_pool, made.pool, os.getpid())
+    return made
+
+
+def _close_pool(pool: sa.Pool, owner: int) -> None:
+    if os.getpid() == owner:
+        pool.dispose()
+
+
+def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> None:
+    if mode == "read":
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        return
+    # The server disconnects a client that freezes between two statements. It does not notice one
+    # that freezes in the middle of a batch, so whoever has waited too long at the gate does that.
+    idle = max(int(lifetime() * 1000), 1)
+    limits = {"idle": str(idle), "lock": str(2 * idle if mode == "gate" else 0)}
+    generation = tables.registry.c.generation
+    while True:
+        connection.execute(_SETTINGS, limits)
+        if mode == "write":
+            return
+        try:
+            # Under READ COMMITTED each later statement sees all that earlier holders committed.
+            connection.execute(tables.registry.update().values(generation=generation))
+            return
+        except OperationalError as error:
+            if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT:
+                raise
+        connection.rollback()
+        with suppress(DBAPIError):  # Without the right to, it goes on waiting.
+            connection.execute(_END_FROZEN, {"seconds": lifetime()})
+        connection.rollback()
