@@ -29,6 +29,8 @@ THEME: dict[str, Any] = {
     "theme.light.secondaryBackgroundColor": "#f5f6fa",
     "theme.light.textColor": "#1c2030",
     "theme.light.borderColor": "#e1e4ee",
+    "theme.light.greenColor": "#0b7d64",
+    "theme.dark.greenColor": "#45d3b0",
     "theme.dark.primaryColor": "#7679f3",
     "theme.dark.backgroundColor": "#0f1219",
     "theme.dark.secondaryBackgroundColor": "#191d29",

@@ -26,11 +26,12 @@ from tensorkeep_dashboard.components.markup import (
     section,
     show,
     table,
+    tag,
     title,
 )
 from tensorkeep_dashboard.context import Context
 
-REFRESH_SECONDS = 1.5
+_REFRESH_SECONDS = 1.5
 _CHARTS = 9
 _CHECKPOINTS = 50
 _CHECKPOINT_METRICS = 5
@@ -81,7 +82,7 @@ def render(context: Context) -> None:
     records.watch(
         lambda: state(registry.run(ref), registry.checkpoints(ref)),
         state(run, saved),
-        seconds=REFRESH_SECONDS,
+        seconds=_REFRESH_SECONDS,
     )
 
 
@@ -107,7 +108,7 @@ def _about(run: tk.RunInfo, attempts: Sequence[tk.Attempt]) -> object:
             "checkpoints": f"{run.checkpoints:,} ({words.size(run.size)})",
             "started": words.moment(run.created),
             "updated": words.ago(run.updated),
-            "resumed": words.counted(len(attempts) - 1, "time") if attempts[1:] else None,
+            "resumes": len(attempts) - 1 if attempts[1:] else None,
         }
     )
 
@@ -155,17 +156,28 @@ def _metrics(
             series = registry.series(run, name) if logged else _recorded(saved, name)
             colour = theme.PALETTE[number % len(theme.PALETTE)]
             lines = metrics.curve(name, _x(series, style), series.values, style, colour)
-            if abandoned and logged and len(old := registry.series(run, name, abandoned=True)):
+            if abandoned and logged and len(old := _abandoned(registry, run, name, series)):
                 old = old[np.argsort(_x(old, style), kind="stable")]
                 plain = replace(style, smoothing=0)
                 lines += metrics.curve("abandoned", _x(old, style), old.values, plain, theme.MUTED)
             metrics.chart(name, lines, style, dates=style.time, markers=markers)
             _statistics(series, last)
-    note(pager, "▲ checkpoint\u2003◆ NaN or infinite\u2003", metrics.zoom_note(style))
+    key = (("▲", theme.GOOD, "checkpoint"), ("◆", theme.BAD, "NaN or infinite"))
+    legend = (concat(tag("span", mark, style=f"color:{c}"), f" {m}\u2003") for mark, c, m in key)
+    note(pager, *legend, metrics.zoom_note(style))
 
 
 def _x(series: tk.Series, style: metrics.Style) -> charts.Positions:
     return series.times * 1000 if style.time else series.steps
+
+
+def _abandoned(registry: tk.Registry, run: tk.RunInfo, name: str, line: tk.Series) -> tk.Series:
+    """Without the points that the line repeats exactly, as when a value is logged and saved."""
+    old = registry.series(run, name, abandoned=True)
+    if not len(line):
+        return old
+    twin = line[np.searchsorted(line.steps, old.steps).clip(max=len(line) - 1)]
+    return old[(twin.steps != old.steps) | (twin.values != old.values)]
 
 
 def _recorded(saved: list[tk.Checkpoint], name: str) -> tk.Series:

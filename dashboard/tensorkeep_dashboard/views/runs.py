@@ -13,6 +13,7 @@ from tensorkeep_dashboard.components import filters, metrics, records, url, word
 from tensorkeep_dashboard.components.markup import (
     Html,
     callout,
+    chip,
     concat,
     guarded,
     link,
@@ -48,7 +49,8 @@ def render(context: Context) -> None:
     running = sum(run.status == "running" for run in runs)
     projects = sorted({run.project for run in runs})
     total = f"{words.counted(len(runs), 'run')} in {words.counted(len(projects), 'project')}"
-    title("Runs", note=f"{total}, {running:,} running. Tick runs to compare them.")
+    live = chip(f"{running:,} running", "accent") if running else None
+    title("Runs", live, muted(f"{total}. Tick runs to compare them."))
 
     with st.container(horizontal=True):
         found = _filtered(runs, projects)
@@ -89,8 +91,12 @@ def _filtered(runs: list[tk.RunInfo], projects: list[str]) -> list[tk.RunInfo]:
 
 def _choose_metrics(runs: list[tk.RunInfo]) -> list[str]:
     uses = Counter(metric for run in runs for metric in run.metrics)
-    telling = ("loss", "acc", "val", "eval", "test")
-    ranked = sorted(uses, key=lambda m: (-uses[m], -sum(word in m.lower() for word in telling), m))
+    telling = {"val": 3, "test": 3, "loss": 2, "acc": 1}
+
+    def interest(metric: str) -> tuple[int, int]:
+        return uses[metric], sum(n for word, n in telling.items() if word in metric.lower())
+
+    ranked = sorted(sorted(uses), key=interest, reverse=True)
     chosen = [metric for metric in st.query_params.get_all("metric") if metric in uses]
     chosen = chosen or ranked[:_DEFAULT_METRICS]
     st.multiselect("Metrics", sorted(uses), **url.bind("metric", chosen))
@@ -174,9 +180,9 @@ def _compare(context: Context, ticked: list[tk.RunInfo], shown_metrics: list[str
         heading = st.container(gap="xsmall")
         style = metrics.controls(time="Seconds")
     with heading:
-        clear = link(url.here(compare=None), "Clear")
+        clear = link(url.here(compare=None), "Untick all")
         first = f"The first {_COMPARED} are shown. " if len(ticked) > _COMPARED else None
-        section("Comparison", concat(first, metrics.zoom_note(style), " · ", clear))
+        section("Comparison", concat(first, metrics.zoom_note(style), "\u2003", clear))
         show(tag("div.facts", *(tag("span", name) for name in names)))
     grid = st.grid(3, min_column_width=360, border=True)
     for metric in shown_metrics:

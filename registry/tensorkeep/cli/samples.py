@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.errors import TensorkeepError
 
 if TYPE_CHECKING:
     from tensorkeep.samples.inspector import Inspector, Node
@@ -35,15 +33,12 @@ def samples(
     from tensorkeep.samples.inspector import Inspector
 
     with Inspector(path) as file:
-        count = None
-        with suppress(TensorkeepError):
-            count = file.sample_count()
         tree = _tree(file, file.node(), limit, iter(range(_MAX_NODES)), attributes=as_json)
     if as_json:
-        output.print_json({"samples": count, "tree": tree})
+        output.print_json(tree)
         return
-    output.say(path.name + (f": {output.count(count, 'sample')}" if count else ""), "bold")
-    output.table(["NAME", "SHAPE", "TYPE", "CHUNKS", "FILTERS", "NOTE"], _rows(tree, ""))
+    rows = [[path.name, "", "", "", "", tree["problem"] or ""], *_rows(tree, "")]
+    output.table(["NAME", "SHAPE", "TYPE", "CHUNKS", "FILTERS", "NOTE"], rows)
 
 
 def _tree(
@@ -65,8 +60,8 @@ def _tree(
 
 
 def _rows(group: dict[str, Any], indent: str) -> Iterator[list[str]]:
-    children = group["children"]
-    hidden = group["members"] - len(children)
+    children = group.get("children", [])
+    hidden = (group["members"] or 0) - len(children)
     for node in children:
         last = node is children[-1] and not hidden
         name = node["name"] + ("/" if node["kind"] == "group" else "")
@@ -79,8 +74,7 @@ def _rows(group: dict[str, Any], indent: str) -> Iterator[list[str]]:
             ", ".join(node["filters"]),
             node["problem"] or node["warning"] or (f"→ {node['target']}" if node["target"] else ""),
         ]
-        if node["kind"] == "group":
-            yield from _rows(node, indent + ("   " if last else "│  "))
+        yield from _rows(node, indent + ("   " if last else "│  "))
     if hidden:
         yield [f"{indent}└─ … {hidden:,} more", "", "", "", "", "--limit lists more"]
 

@@ -156,10 +156,11 @@ class Inspector:
             raise NotFoundError(f"No sample {index}: {group} holds {layout.length:,}.")
         name = layout.name(index)
         fields = layout.fields(self._tree, index)
+        own = None if layout.parallel else self.node(join(layout.group, name))
         return Sample(
             name,
             {key: (self.node(path), place) for key, (path, place) in fields.items()},
-            {} if layout.parallel else self.attributes(join(layout.group, name)),
+            self.attributes(own.path) if own and own.kind != "link" else {},
         )
 
     def _layout(self, group: str) -> Layout:

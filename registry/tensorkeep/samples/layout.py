@@ -36,7 +36,7 @@ class Layout:
         if self.parallel:
             return {name: (join(self.group, name), (index,)) for name in self.members}
         path = join(self.group, self.members[index])
-        sample = tree.find(path)
+        sample = _try_find(tree, tree.root, path)
         if not isinstance(sample, h5py.Group):
             return {_stem(self.members[index]) or "data": (path, ())}
         fields: dict[str, tuple[str, tuple[int, ...]]] = {}

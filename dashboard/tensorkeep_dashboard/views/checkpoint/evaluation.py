@@ -42,7 +42,8 @@ def render(context: Context, checkpoint: tk.Checkpoint, evaluations: list[tk.Eva
         figures = {name: words.number(value) for name, value in evaluation.metrics.items()}
         state = chip(evaluation.status, _TONES[evaluation.status])
         section(
-            evaluation.name, facts({"": state, **figures, "scored": words.ago(evaluation.time)})
+            evaluation.name,
+            facts({"scored": words.ago(evaluation.time), "status": state, **figures}),
         )
         if evaluation.error:
             callout(evaluation.error, "bad")

@@ -25,7 +25,7 @@ def render(context: Context) -> None:
             "Checkpoints": f"{total.checkpoints:,}",
             "As one file each": words.size(total.logical),
             "Stored": words.size(total.stored),
-            "Saved by deduplication and compaction": concat(space.saving(total), muted(saved)),
+            "Deduplication saves": concat(space.saving(total), muted(saved)),
             "In the trash": concat(
                 words.size(total.trash), muted(words.counted(len(trash), "item"))
             ),

@@ -8,7 +8,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.markup import callout, note, section
+from tensorkeep_dashboard.components.markup import callout, guarded, note, section
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.storage import preview
 
@@ -44,7 +44,7 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         policies = context.registry.policies(target)
         stored = policies.get(target) or policies.get(f"{target.partition('/')[0]}/")
         inherited = " (its project's)" if stored and target not in policies else ""
-        note(f"Now: {records.rules(stored) if stored else 'everything is kept'}{inherited}")
+        note(f"Now: {records.rules(stored) if stored else 'no policy'}{inherited}")
         rules = _editor(stored.to_dict() if stored else {})
         clearing = target in policies and actions.button(
             context, "Clear the policy", type="tertiary"
@@ -59,7 +59,7 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         after = "Its project's policy, if there is one, then applies to it."
         question = f"Clear the policy of {target}? {'' if target.endswith('/') else after}"
         actions.confirm(question, "Clear it", clear)
-    with right:
+    with right, guarded():
         if not rules:
             callout("Give a rule, such as the last 3, to see what it would keep and remove.")
             return

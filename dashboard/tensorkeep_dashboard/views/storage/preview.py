@@ -73,7 +73,7 @@ def _timeline(fates: list[tuple[str, tk.Decision]]) -> None:
     option = {
         "animation": False,
         "grid": {"left": 8, "right": 30, "top": 34, "bottom": 26},
-        "legend": {"top": 0, "right": 0},
+        "legend": {"top": 0, "right": 0, "itemWidth": 12, "itemHeight": 12},
         "tooltip": {"confine": True, "formatter": "{b}"},
         "xAxis": {"type": "value", "scale": True, "minInterval": 1, "splitLine": {"show": False}},
         "yAxis": {
@@ -81,7 +81,8 @@ def _timeline(fates: list[tuple[str, tk.Decision]]) -> None:
             "data": list(lanes),
             "inverse": True,
             "axisLine": {"show": False},
-            "axisLabel": {"width": 150, "overflow": "truncate"},
+            "splitLine": {"show": True},
+            "axisLabel": {"margin": 18, "width": 150, "overflow": "truncate"},
         },
         "series": [
             {

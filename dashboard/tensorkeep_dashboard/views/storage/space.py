@@ -16,8 +16,8 @@ def render(usages: list[tk.Usage]) -> None:
     _table("Project", projects)
     _table("Run", [usage for usage in usages if usage.run])
     note(
-        "As files: one file for each checkpoint. Stored: each shared tensor counted once."
-        " Unique: what nothing else needs."
+        "As files: one file for each checkpoint. Stored: each shared tensor counted once, after"
+        " compaction. Unique: what nothing else needs. Attached samples are included."
     )
 
 

@@ -1,0 +1,138 @@
+"""How long each view takes to draw in Chromium with large data, and the dashboard's memory.
+
+python -m benchmarks.dashboard
+"""
+
+import argparse
+import math
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import psutil
+import torch
+
+import tensorkeep as tk
+from tests.dashboard.browser import chromium, dashboard
+
+LIMIT_SECONDS = 2
+CHART = "[data-testid=stEChartsChart] canvas"
+VIEWS = [
+    ("Runs", "?", "td strong"),
+    ("Runs, filtered by config", "?config=lr<0.01&sort=best:loss", "td strong"),
+    ("Runs, comparing the long metric", "?compare=p0/long&compare=p0/run-0", CHART),
+    ("Run, the long metric", "run?run=p0/long", CHART),
+    ("Run, smoothed", "run?run=p0/long&smoothing=0.9", CHART),
+    ("Checkpoint", "checkpoint?run=p0/long", CHART),
+    ("Storage", "storage?", ".bar"),
+    ("Storage, a project's policy preview", "storage?tab=policy&target=p0/&last=1", CHART),
+    ("Samples, one of the many groups", "samples?file=data0/groups.h5&sample=70000", CHART),
+    ("Samples, their gallery", "samples?file=data0/groups.h5&view=gallery&page=900", ".picture"),
+    ("Samples, their tree", "samples?file=data0/groups.h5&view=tree&page0=900", ".tree"),
+    ("Samples, the 70 GB dataset", "samples?file=data0/sparse.h5&view=tree&path=volume", CHART),
+]
+NAVIGATE = "url => { history.pushState({}, '', url); dispatchEvent(new PopStateEvent('popstate')) }"
+
+
+def write_registry(folder, runs, points):
+    registry = tk.Registry(folder / "registry", mlflow=False)
+    with registry.start_run("long", project="p0", config={"lr": 0.1}) as run:
+        for step, noise in enumerate(np.random.default_rng(0).random(points).tolist()):
+            run.log({"loss": math.exp(-4 * step / points) + noise / 10}, step=step)
+            if step % (points // 20) == 0:
+                run.save(torch.nn.Linear(512, 512), step=step)
+    for number in range(runs - 1):
+        config = {"lr": 10 ** -(number % 4 + 1), "model": {f"key{i}": i for i in range(30)}}
+        with registry.start_run(f"run-{number}", project=f"p{number % 9}", config=config) as run:
+            for step in range(10):
+                run.log({"loss": 1 / (step + number + 1), "accuracy": step / 10}, step=step)
+            for step in (8, 9) if number % 10 == 0 else ():
+                run.save(torch.nn.Linear(8, 8), step=step)
+
+
+def write_files(folder, groups):
+    folder.mkdir()
+    image = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    with h5py.File(folder / "groups.h5", "w") as file:
+        first = file.create_group("sample_0")
+        first.update(image=image, label=3)
+        # Each group is its own, and links to the same datasets, so that the file is quick to write.
+        for number in range(1, groups):
+            group = h5py.h5g.create(file.id, b"sample_%d" % number)
+            for name in (b"image", b"label"):
+                group.links.create_hard(name, first.id, name)
+    with h5py.File(folder / "sparse.h5", "w") as file:
+        volume = file.create_dataset("volume", (16_700, 1024, 1024), "f4")
+        volume[len(volume) // 2] = np.random.default_rng(0).random((1024, 1024))
+
+
+def seconds_to_draw(page, start, drawn):
+    began = time.perf_counter()
+    start()
+    page.wait_for_selector(f"[data-test-script-state=notRunning] {drawn}", timeout=60_000)
+    elapsed = time.perf_counter() - began
+    if alerts := page.get_by_role("alert").all_inner_texts():
+        raise RuntimeError(f"{page.url} shows {alerts}")
+    return elapsed
+
+
+def measure(server, page):
+    """Each view is drawn first by a link, with nothing of it cached, and then by a reload."""
+    for name, address, drawn in VIEWS:
+        page.goto(f"{server.address}/samples?file=none")
+        page.wait_for_selector("[data-test-script-state=notRunning] .callout")
+        url = f"{server.address}/{address}"
+        first = seconds_to_draw(page, lambda url=url: page.evaluate(NAVIGATE, url), drawn)
+        yield name, first, seconds_to_draw(page, page.reload, drawn)
+
+
+class PeakMemory(threading.Thread):
+    """Samples a process's resident memory."""
+
+    def __init__(self, pid):
+        super().__init__(daemon=True)
+        self.process, self.peak, self.stopped = psutil.Process(pid), 0, threading.Event()
+        self.start()
+
+    def run(self):
+        while not self.stopped.wait(0.01):
+            self.peak = max(self.peak, self.process.memory_info().rss)
+
+    def stop(self):
+        self.stopped.set()
+        self.join()
+        return self.peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--points", type=int, default=1_000_000)
+    parser.add_argument("--groups", type=int, default=100_000)
+    sizes = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, began = Path(name), time.perf_counter()
+        write_registry(folder, sizes.runs, sizes.points)
+        write_files(folder / "data", sizes.groups)
+        print(
+            f"{sizes.runs:,} runs, a metric of {sizes.points:,} points, {sizes.groups:,} groups and"
+            f" a sparse 70 GB dataset, written in {time.perf_counter() - began:.0f} s.\n"
+        )
+        print(f"| View | First draw | Page reload | Both under {LIMIT_SECONDS} s |")
+        print("|---|---:|---:|---|")
+        with chromium() as browser:
+            page = browser.new_page(viewport={"width": 1440, "height": 900})
+            with dashboard(folder, "--data", folder / "data") as server:
+                memory = PeakMemory(server.pid)
+                for view, *times in measure(server, page):
+                    cells = " | ".join(f"{seconds:.2f} s" for seconds in times)
+                    print(f"| {view} | {cells} | {'yes' if max(times) < LIMIT_SECONDS else 'no'} |")
+                peak = memory.stop()
+    print(f"\nPeak memory of the dashboard's process: {peak / 1e6:.0f} MB (limit 1,000 MB).")
+
+
+if __name__ == "__main__":
+    main()
