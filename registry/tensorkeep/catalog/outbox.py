@@ -177,6 +177,7 @@ def end_lost_runs(tx: Tx) -> None:
 
 def expose(tx: Tx, checkpoint_id: str, **values: str) -> bool:
     """Void what retention has heard from MLflow about it. False if the checkpoint is gone."""
+    tx.advance()  # A restored backup that had forgotten this would remove it without asking.
     update = checkpoints.update().where(checkpoints.c.id == checkpoint_id)
     return tx.execute(update.values(mirrored=checkpoints.c.mirrored + 1, **values)) > 0
 

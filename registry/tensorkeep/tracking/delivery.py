@@ -201,12 +201,10 @@ class Delivery:
             early = self._run.status == "running" and tx.now < message.time + _FLUSH_SECONDS
         if early and len(times) < len(values):
             return False
-        with self._vault.database.gate() as tx:
-            if not outbox.expose(tx, saved.id):
-                return True
-        model_id = (self._find_model(remote, saved) if row.mirrored else None) or self._make_model(
-            remote, saved
-        )
+        if not self._vault.changed(lambda tx: outbox.expose(tx, saved.id)):
+            return True
+        found = self._find_model(remote, saved) if row.mirrored else None
+        model_id = found or self._make_model(remote, saved)
         with self._vault.database.gate() as tx:
             exists = checkpoints.by_id(tx, saved.id) is not None
             checkpoints.update(tx, [saved.id], mlflow_model_id=model_id)

@@ -63,7 +63,7 @@ class Service:
 
     def promote(self, uri: str, checkpoint_id: str, name: str, alias: str | None) -> int:
         client = self._client(uri)
-        with self._vault.database.gate() as tx:
+        with self._vault.change() as tx:
             outbox.expose(tx, checkpoint_id)
             row = checkpoints.by_id(tx, checkpoint_id)
         if row is None:
@@ -86,7 +86,7 @@ class Service:
             model_id=model.model_id if model else None,
             tags={"tensorkeep.ref": row.checkpoint.ref},
         ).version
-        with self._vault.database.gate() as tx:
+        with self._vault.change() as tx:
             outbox.expose(tx, checkpoint_id, registered=versions.reason(name, version))
         if alias:
             client.set_registered_model_alias(name, alias, version)
@@ -112,7 +112,8 @@ class Service:
 
     def _deliver(self, run_ids: Iterable[int], *, insist: bool = True) -> None:
         """Take the runs in turns. One that fails does not stop the others, and is raised last."""
-        waiting, failure, down = list(run_ids), None, set()
+        waiting, failure = list(run_ids), None
+        down: set[str] = set()
         while waiting:
             sent, unfinished = self._sent, []
             for run_id in waiting:

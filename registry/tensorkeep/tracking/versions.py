@@ -76,10 +76,11 @@ class Versions:
         model = if_exists(self._client.get_registered_model, name)
         if model is None:
             raise NotFoundError(
-                f"MLflow has no model named {name!r}. `tensorkeep promote REF {name}` registers one."
+                f"MLflow has no model named {name!r}. `tensorkeep promote` registers one."
             )
         latest = {each.current_stage.lower(): each.version for each in model.latest_versions}
         newest = max(map(int, latest.values()), default=None)
+        number: int | str | None
         if (alias or version).lower() == "latest":
             number = newest
         elif alias:
@@ -99,9 +100,9 @@ class Versions:
         whole = time.monotonic() > self._listed + _RELIST_SECONDS
         since, newest = 0 if whole else self._newest - _OVERLAP_MILLISECONDS, self._newest
         for version in self._all():
-            if version.last_updated_timestamp < since:
+            if (changed := version.last_updated_timestamp or 0) < since:
                 break
-            newest = max(newest, version.last_updated_timestamp)
+            newest = max(newest, changed)
             key = version.name, str(version.version)
             if target := self._target(version):
                 self._targets[key] = target
