@@ -11,6 +11,8 @@ from tests.support import Finished
 pytest_plugins = ["tests.services"]
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# The suite runs in parallel, where spinning OpenMP threads would starve each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "seeded",

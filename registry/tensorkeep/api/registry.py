@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,6 +23,7 @@ from tensorkeep.records import Checkpoint, RunInfo
 from tensorkeep.refs import DEFAULT_PROJECT, Target, check_name, parse_run, parse_target, ref_text
 from tensorkeep.retention.policy import Keep, from_rules
 from tensorkeep.settings import registry_url, without_secrets
+from tensorkeep.store.opening import canonical
 from tensorkeep.vault.vault import Vault
 
 if TYPE_CHECKING:
@@ -61,6 +63,11 @@ class Registry:
         if not (mlflow is None or mlflow is False or isinstance(mlflow, str)):
             raise InvalidInputError(f"`mlflow` is a tracking URI or False; got {mlflow!r}.")
         self._url = registry_url(url)
+        self._options: dict[str, Any] = {
+            "store": store and canonical(os.fspath(store)),
+            "mlflow": mlflow,
+            "token": token,
+        }
         self._source: Source
         if self._url.startswith(("http://", "https://")):
             from tensorkeep.remote.client import connect
@@ -68,6 +75,10 @@ class Registry:
             self._source = connect(self._url, token)
         else:
             self._source = Direct(Vault(self._url, store and os.fspath(store), mlflow))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a spawned process can be given one. It opens connections of its own."""
+        return partial(Registry, self._url, **self._options), ()
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"
@@ -364,6 +375,6 @@ class Registry:
 
     def export(self, ref: Ref, path: str | os.PathLike[str], *, key: str | None = None) -> Path:
         """Write normalized weights as .safetensors, or the whole state as .pt."""
-        from tensorkeep.api.importing import export
+        from tensorkeep.api.exporting import export
 
         return export(self._source, ref_text(ref), Path(path), key)

@@ -42,7 +42,9 @@ def start(
     keep: Keep | None,
     resume: bool,
     signature: Signature | None,
+    active: tuple[str, str] | None = None,
 ) -> Started:
+    """`active` is the URI and id of an MLflow run to use in place of the caller's active one."""
     check_keep(keep)
     if signature is not None and not isinstance(signature, Signature):
         raise InvalidInputError(f"`signature` takes a Signature; got {signature!r:.80}.")
@@ -53,7 +55,7 @@ def start(
     wanted = parse_run(naming.run_id if naming else "run" if name is None else name, project)
     numbered = naming is not None and naming.overwrite is False
     resume = resume or (naming is not None and naming.overwrite is True)
-    token, facts, active = new_id(), environment.describe(), active_run()
+    token, facts, active = new_id(), environment.describe(), active or active_run()
 
     def choose(tx: Tx) -> Target:
         if resume and not numbered:

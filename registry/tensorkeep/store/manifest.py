@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,7 +100,7 @@ class Manifest:
                 raise newer_format(f"Checkpoint {expected_id}", fields["format"])
             if fields["id"] != expected_id:
                 raise CorruptError("its manifest is that of another checkpoint")
-            return Manifest(
+            manifest = Manifest(
                 fields["id"],
                 fields["created"],
                 Label(**{name: tree.decode(node) for name, node in fields["label"].items()}),
@@ -110,8 +111,43 @@ class Manifest:
                 ],
                 [BlobRef(*blob) for blob in fields["blobs"]],
             )
-        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            _check_tensors(manifest)
+            _check_tree(manifest)
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise CorruptError(f"its manifest is malformed ({error!r})") from error
+        return manifest
+
+
+def _check_tensors(manifest: Manifest) -> None:
+    for dtype, width, shape, _, pieces in manifest.tensors:
+        left = math.prod(shape) * width
+        if type(left) is not int or type(dtype) is not str or min([width, *shape]) < 0:
+            raise ValueError("a tensor's shape is not made of counts")
+        for blob, offset, _, box in pieces:
+            size = math.prod(box or shape) * width
+            room = manifest.blobs[blob].size - size
+            if type(offset + room) is not int or not 0 <= offset <= room:
+                raise ValueError("a tensor reaches past its blob")
+            left -= size
+        if left:
+            raise ValueError("a tensor's pieces do not add up")
+
+
+def _check_tree(manifest: Manifest) -> None:
+    rest = [manifest.tree]
+    while rest:
+        node = rest.pop()
+        if type(node) is list:
+            rest += node
+        elif type(node) is dict and node["t"] in ("tensor", "ndarray"):
+            if not 0 <= operator.index(node["index"]) < len(manifest.tensors):
+                raise ValueError("it names a tensor that it does not have")
+        elif type(node) is dict:
+            if tree.is_mapping(node) or "keys" in node:
+                if len(node["keys"]) != len(node["items"]):
+                    raise ValueError("a mapping's keys and values differ in number")
+                rest += node["keys"]
+            rest += node.get("items", ())
 
 
 def _seal(body: bytes) -> bytes:

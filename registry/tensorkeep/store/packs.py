@@ -127,4 +127,6 @@ def read_index(store: Store, name: str) -> Pack:
         ]
     except (ValueError, TypeError, OverflowError, RecursionError):
         raise damaged from None
+    if any(len(blob.table) != -(-blob.size // BLOCK) * _BLOCK.size for blob in blobs):
+        raise damaged
     return Pack(name, size, blobs)

@@ -14,6 +14,7 @@ from tensorkeep.weights.entries import Entry, find_weights, is_tensor
 from tensorkeep.weights.loading import load_nodes
 from tensorkeep.weights.matching import match
 from tensorkeep.weights.prefixes import HIDDEN, join, normalized_names
+from tensorkeep.weights.shards import is_dtensor
 from tensorkeep.weights.stored import Stored
 from tensorkeep.weights.transfer import transfer
 from tensorkeep.weights.wrappers import all_modules, find_wrappers
@@ -241,6 +242,11 @@ def load_into(stored: Stored, model: nn.Module, key: str | None, strict: bool) -
     if not isinstance(model, nn.Module):
         raise InvalidInputError(
             f"`load_into` takes a module and then a reference; got a {type(model).__name__} first."
+        )
+    if any(map(is_dtensor, model.parameters())):
+        raise InvalidInputError(
+            "The model is sharded across processes. Load it before it is sharded, or call "
+            "run.restore(model, ref) on every rank of a run started with distributed=True."
         )
     entry = find_weights(stored.manifest.tree, key, stored.checkpoint)
     return ModuleLoad(stored, entry, model, strict=strict).apply()

@@ -62,19 +62,16 @@ class _Loader(tree.Decoder):
 
     def _sparse(self, node: Node) -> torch.Tensor:
         *indices, values = load_nodes(self._stored, node["items"], self._device, self._dtype)
-        if node["layout"] == "sparse_coo":
-            tensor = torch.sparse_coo_tensor(
-                indices[0],
-                values,
-                node["shape"],
-                is_coalesced=node["coalesced"],
-                check_invariants=True,
-            )
-        else:
-            layout = vars(torch)[node["layout"]]
-            tensor = torch.sparse_compressed_tensor(
-                indices[0], indices[1], values, node["shape"], layout=layout, check_invariants=True
-            )
+        options: dict[str, Any] = {"size": node["shape"], "check_invariants": True}
+        try:
+            if node["layout"] == "sparse_coo":
+                options["is_coalesced"] = node["coalesced"]
+                tensor = torch.sparse_coo_tensor(indices[0], values, **options)
+            else:
+                options["layout"] = vars(torch)[node["layout"]]
+                tensor = torch.sparse_compressed_tensor(indices[0], indices[1], values, **options)
+        except RuntimeError as error:
+            raise ValueError(f"a sparse tensor's parts do not fit: {error}") from error
         if "parameter" in node:
             return nn.Parameter(tensor, "requires_grad" in node)
         return tensor.requires_grad_("requires_grad" in node)

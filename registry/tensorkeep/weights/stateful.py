@@ -33,9 +33,11 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
-        state = {
-            "python": (version, np.array(words, np.uint32), gauss),
-            "numpy": np.random.get_state(),
+        kind, key, *position = np.random.get_state()
+        # As tensors, so that an exported file opens with torch.load's `weights_only`.
+        state: dict[str, Any] = {
+            "python": (version, torch.tensor(words, device="cpu"), gauss),
+            "numpy": (kind, torch.from_numpy(np.asarray(key, np.int64)), *position),
             "torch": torch.get_rng_state(),
         }
         if torch.cuda.is_initialized():
@@ -47,7 +49,8 @@ class RandomState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(state["numpy"])
+        kind, key, *position = state["numpy"]
+        np.random.set_state((kind, key.numpy().astype(np.uint32), *position))
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
