@@ -1,6 +1,8 @@
 """`Run.restore`: a checkpoint that cannot be used is an error that names one that can."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from tensorkeep.api.reading import reading
@@ -17,27 +19,34 @@ def restore(source: Source, run: Target, state: Any, ref: str | None) -> Checkpo
         return None
 
     def load(stored: Stored) -> Checkpoint:
-        Restore(stored, state).apply()
+        plan = Restore(stored, state)
+        plan.apply(plan.read())
         return stored.checkpoint
 
-    try:
+    with explained(source, ref or str(run), partial(Restore, state=state)):
         return reading(source, ref or str(run), load)
+
+
+@contextmanager
+def explained(source: Source, ref: str, plan: Callable[[Stored], Restore]) -> Iterator[None]:
+    try:
+        yield
     except CorruptError as error:
-        remedy = _remedy(source, source.get(ref or str(run)), state)
+        remedy = _remedy(source, source.get(ref), plan)
         raise CorruptError(f"{error} {remedy}") from error
     except SlimmedError as error:
-        failed = source.get(ref or str(run))
+        failed = source.get(ref)
         raise MismatchError(
             f"Cannot restore {failed}: {error}. Leave that entry out, or `undelete` the checkpoint "
-            f"while its optimizer state is in the trash. {_remedy(source, failed, state)}"
+            f"while its optimizer state is in the trash. {_remedy(source, failed, plan)}"
         ) from error
 
 
-def _remedy(source: Source, failed: Checkpoint, state: Any) -> str:
+def _remedy(source: Source, failed: Checkpoint, plan: Callable[[Stored], Restore]) -> str:
     run = Target(failed.project, failed.run)
     for other in reversed(source.checkpoints(run)):
         if other.id != failed.id:
             with suppress(CorruptError, MismatchError, NotFoundError):
-                reading(source, other.ref, lambda stored: Restore(stored, state).read())
+                reading(source, other.ref, lambda stored: plan(stored).read())
                 return f"The newest usable one is {other}: restore(state, {other.ref!r})."
     return f"No other checkpoint of {run} is usable."

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -19,6 +20,7 @@ from tensorkeep import configs
 from tensorkeep.api.background import Chore, Worker
 from tensorkeep.api.direct import Direct
 from tensorkeep.api.starting import Started
+from tensorkeep.api.team import Team
 from tensorkeep.catalog import messages, runs
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import ConflictError, TensorkeepError
@@ -29,9 +31,11 @@ from tensorkeep.metrics.values import as_floats, gather
 from tensorkeep.records import Checkpoint, RunStatus
 from tensorkeep.refs import check_step, ref_text
 from tensorkeep.settings import lifetime
+from tensorkeep.store.manifest import Label
 from tensorkeep.vault import writing
 
 if TYPE_CHECKING:
+    from tensorkeep.weights.capture import Captured
     from tensorkeep.weights.staging import Staging
 
 log = logging.getLogger("tensorkeep")
@@ -46,13 +50,16 @@ _open: set["Run"] = set()
 class Run:
     """A run that this process owns. `Registry.start_run` makes one."""
 
-    def __init__(self, direct: Direct, started: Started) -> None:
+    def __init__(self, direct: Direct, started: Started, team: Team | None = None) -> None:
         self.name: str = started.target.run or ""
         self.project: str = started.target.project
         self.config: Munch = configs.as_munch(started.config)
         self.stats = Stats()
         self._direct, self._vault, self._started = direct, direct.vault, started
         self._destination = writing.Destination(started.run_id, started.token)
+        self._team = team or Team()
+        self._leads = self._team.rank == 0
+        """Only rank 0 records metrics, prunes, mirrors and ends the run."""
         self._process = os.getpid()
         self._closed = False
         self._lock = threading.RLock()
@@ -63,9 +70,11 @@ class Run:
         self._beat = time.monotonic()
         self._saver = Worker("save")
         self._pruner = Chore("pruning", self._prune)
-        self._ticker = Chore("writing of metrics", self._tick, min(_FLUSH_SECONDS, lifetime() / 4))
+        interval = min(_FLUSH_SECONDS, lifetime() / 4) if self._leads else None
+        self._ticker = Chore("writing of metrics", self._tick, interval)
         _open.add(self)
-        direct.mirror.wake()
+        if self._leads:
+            direct.mirror.wake()
 
     def __repr__(self) -> str:
         return f"Run({str(self._started.target)!r})"
@@ -73,8 +82,9 @@ class Run:
     def log(self, metrics: Mapping[str, Any], *, step: int) -> None:
         """Buffer numbers, NumPy scalars or one-element tensors, and feed them to `stats`."""
         self._check_open()
-        values = gather(metrics)
-        self._recorder.add(values, check_step(step))
+        values, step = gather(metrics), check_step(step)
+        if self._leads:
+            self._recorder.add(values, step)
         self.stats._add(values)
 
     def save(
@@ -90,39 +100,66 @@ class Run:
         With `background=False` there is no copy, and this returns once it is durable.
         """
         from tensorkeep.weights.capture import capture
-        from tensorkeep.weights.staging import Staging, streamed
+
+        def store(draft: writing.Draft, label: Label) -> Checkpoint:
+            return writing.save(self._vault, draft, label, self._destination)
+
+        return self._save(lambda: (capture(state), store), step, metrics, background)
+
+    def _save(
+        self,
+        plan: Callable[[], tuple["Captured", Callable[[writing.Draft, Label], Checkpoint]]],
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        background: bool,
+    ) -> Future[Checkpoint]:
+        """`plan` captures the state, and says how to store it."""
+
+        def prepare() -> tuple[Callable[[], Checkpoint], dict[str, float]]:
+            label = self._started.label(check_step(step), as_floats(metrics))
+            captured, store = plan()
+            self._await_save()
+            return partial(store, self._draft(captured, background), label), label.metrics
 
         with self._lock:
             self._check_open()
-            step, values = check_step(step), as_floats(metrics)
-            captured = capture(state)
-            self._await_save()
-            owned = self._saver.submit(self._check_owner)
-            if background:
-                self._staging = self._staging or Staging()
-                draft = self._staging.copy(captured)
-            else:
-                draft = streamed(captured)
-            futures.wait([owned], _OWNER_CHECK_SECONDS)
-            if owned.done() and isinstance(owned.exception(), ConflictError):
-                owned.result()
-            label = self._started.label(step, values)
-            self._recorder.add(dict(values), step)
-            return self._store(
-                lambda: writing.save(self._vault, draft, label, self._destination), background
-            )
+            if self._team.size > 1:
+                self._let_save_end()  # It talks to the other ranks until then.
+            write, values = self._team.all(f"save at step {step}", prepare)
+            if self._leads:
+                self._recorder.add(dict(values), check_step(step))
+            return self._store(write, background)
+
+    def _draft(self, captured: "Captured", background: bool) -> writing.Draft:
+        from tensorkeep.weights.staging import Staging, streamed
+
+        owned = self._saver.submit(self._check_owner)
+        if background:
+            self._staging = self._staging or Staging()
+            draft = self._staging.copy(captured)
+        else:
+            draft = streamed(captured)
+        futures.wait([owned], _OWNER_CHECK_SECONDS)
+        if owned.done() and isinstance(owned.exception(), ConflictError):
+            owned.result()
+        return draft
 
     def _store(self, write: Callable[[], Checkpoint], background: bool) -> Future[Checkpoint]:
         def task() -> Checkpoint:
             checkpoint = write()
-            self._pruner.wake()
-            self._direct.mirror.wake()
+            if self._leads:
+                self._pruner.wake()
+                self._direct.mirror.wake()
             return checkpoint
 
         future = self._in_flight = self._saver.submit(task)
         if not background:
             self._await_save()
         return future
+
+    def _let_save_end(self) -> None:
+        if self._in_flight:
+            futures.wait([self._in_flight])
 
     def _await_save(self) -> None:
         """Wait for the save in flight, and raise its failure, once."""
@@ -137,21 +174,22 @@ class Run:
 
         Its plain values are replaced. The result is None only if the run has no checkpoint.
         """
-        from tensorkeep.api.restoring import restore
-
         with self._lock:
             self._check_open()
-            if self._in_flight:
-                futures.wait([self._in_flight])
-            target = self._started.target
-            checkpoint = restore(
-                self._direct, target, state, None if ref is None else ref_text(ref)
-            )
-            if checkpoint and (checkpoint.project, checkpoint.run) == (self.project, self.name):
-                self._resumed_at(checkpoint.step)
+            self._let_save_end()
+            if checkpoint := self._restore(state, None if ref is None else ref_text(ref)):
+                self._resumed_from(checkpoint)
             return checkpoint
 
-    def _resumed_at(self, step: int) -> None:
+    def _restore(self, state: Any, ref: str | None) -> Checkpoint | None:
+        from tensorkeep.api.restoring import restore
+
+        return restore(self._direct, self._started.target, state, ref)
+
+    def _resumed_from(self, checkpoint: Checkpoint) -> None:
+        if not self._leads or (checkpoint.project, checkpoint.run) != (self.project, self.name):
+            return
+        step = checkpoint.step
         self._vault.database.retried(lambda: self._recorder.restored(step))
         self._vault.changed(lambda tx: runs.note_restore(tx, self._started.token, step))
 
@@ -188,9 +226,12 @@ class Run:
                 messages.leave(tx, self._started.run_id, "ended", status=status)
 
         self._saver.stop()
+        self._team.close()
         self._staging = None
         self._pruner.stop()
         self._ticker.stop()
+        if not self._leads:
+            return
         self._vault.database.retried(self._recorder.flush)
         self._vault.changed(change)
         self._direct.mirror.finish(self._started.run_id)

@@ -17,6 +17,7 @@ from tensorkeep.weights.wrappers import all_modules, find_wrappers
 
 SMALL = 16 << 10
 """Tensors below this share blobs, since a hash and two rows cost more than their bytes."""
+SHARDED = "is sharded across processes. Pass distributed=True to start_run on every rank"
 _BUNDLE = 1 << 20
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -41,6 +42,8 @@ class Captured:
     tree: Node
     tensors: list[Tensor]
     groups: list[Group]
+    joint: set[int] = field(default_factory=set)
+    """In one rank's share, the tensors that are sharded or replicated and not its own."""
 
 
 @dataclass(slots=True)
@@ -66,7 +69,7 @@ class Capturer(tree.Encoder):
     def __init__(self) -> None:
         self.found: list[_Found] = []
         self._indices: dict[Any, int] = {}
-        self._in_optimizer = False
+        self.in_optimizer = False
         self._expanding: list[int] = []
 
     def foreign(self, value: Any, where: Where) -> Node | None:
@@ -90,9 +93,9 @@ class Capturer(tree.Encoder):
         return None
 
     def _optimizer(self, value: Mapping[Any, Any], where: Where) -> Node:
-        outer, self._in_optimizer = self._in_optimizer, True
+        outer, self.in_optimizer = self.in_optimizer, True
         node = self._mapping(value, where) | {"optimizer": True}
-        self._in_optimizer = outer
+        self.in_optimizer = outer
         return node
 
     def _array(self, value: np.ndarray[Any, Any], where: Where) -> Node:
@@ -150,16 +153,21 @@ class Capturer(tree.Encoder):
             index = self._indices.setdefault((address, tensor.device, view), index)
         if index == len(self.found):
             entry = where[0] if len(where) > 1 else None
-            self.found.append(_Found(tensor, self._in_optimizer, entry))
-        elif not self._in_optimizer:
+            self.found.append(_Found(tensor, self.in_optimizer, entry))
+        elif not self.in_optimizer:
             self.found[index].optimizer = False
         return index
 
 
 def _refuse_unusual(value: torch.Tensor, where: Where) -> None:
     kind = type(value).__name__
-    if kind in ("DTensor", "ShardedTensor"):
-        what = "is sharded across processes. Pass distributed=True to start_run on every rank"
+    if kind == "DTensor":
+        what = SHARDED
+    elif kind == "ShardedTensor":
+        what = (
+            "is a ShardedTensor. Pass distributed=True to start_run on every rank, and use "
+            "fully_shard, or dcp.save with tensorkeep.integrations.dcp"
+        )
     elif nn.parameter.is_lazy(value):
         what = "belongs to a lazy module that has not run yet. Run one batch first"
     elif value.is_meta:

@@ -1,6 +1,6 @@
 """Loading a checkpoint into the objects of a live state."""
 
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,11 @@ from tensorkeep.errors import InvalidInputError, MismatchError
 from tensorkeep.store import tree
 from tensorkeep.store.tree import Node, Where
 from tensorkeep.weights import entries
+from tensorkeep.weights.capture import SHARDED
 from tensorkeep.weights.entries import Entry
 from tensorkeep.weights.into import ModuleLoad
 from tensorkeep.weights.loading import load_nodes
+from tensorkeep.weights.shards import is_dtensor
 from tensorkeep.weights.stateful import stateful
 from tensorkeep.weights.stored import Stored
 from tensorkeep.weights.transfer import transfer
@@ -23,7 +25,7 @@ class SlimmedError(MismatchError):
     """The state asks for an optimizer that the checkpoint no longer has."""
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def parts_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return [(key, value[key]) for key in value]
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
@@ -34,8 +36,13 @@ def _holds_live(value: Any, *, tensors: bool, depth: int = 0) -> bool:
     if stateful(value) or (tensors and isinstance(value, torch.Tensor)):
         return True
     return depth <= tree.MAX_DEPTH and any(
-        _holds_live(part, tensors=tensors, depth=depth + 1) for _, part in _parts(value)
+        _holds_live(part, tensors=tensors, depth=depth + 1) for _, part in parts_of(value)
     )
+
+
+def _refuse_sharded(tensors: Iterable[torch.Tensor], where: Where) -> None:
+    if any(map(is_dtensor, tensors)):
+        raise InvalidInputError(f"{tree.describe(where)} {SHARDED}.")
 
 
 class Restore:
@@ -80,24 +87,37 @@ class Restore:
                 raise InvalidInputError(f"{tree.describe(where)} has no load_state_dict method.")
             if isinstance(value, torch.optim.Optimizer):
                 self._check_optimizer(value, node, where)
-            self._values.append((node, owner.put, where))
+            self._replace(value, node, where, owner.put)
         elif self._fits_in_place(value, node):
-            self._tensors.append((node["index"], value))
-            self._in_place.append(node)
+            self._load_in_place(value, node, where)
         elif put is None or _holds_live(value, tensors=False) or self._same_parts(value, node):
             self._plan_parts(value, node, where)
         elif isinstance(value, nn.Parameter):
             raise self._mismatch(where, "the parameter has another shape there")
         elif isinstance(value, torch.Tensor) and entries.is_tensor(node):
-            self._values.append((node, lambda new: put(new.to(value.device)), where))
+            self._replace(value, node, where, lambda new: put(new.to(value.device)))
         else:
-            self._values.append((node, put, where))
+            self._replace(value, node, where, put)
+
+    def _load_in_place(self, target: torch.Tensor, node: Node, where: Where) -> None:
+        _refuse_sharded([target], where)
+        self._tensors.append((node["index"], target))
+
+    def _replace(self, value: Any, node: Node, where: Where, put: Callable[[Any], object]) -> None:
+        self._values.append((node, put, where))
+
+    def _load_module(self, module: nn.Module, entry: Entry) -> None:
+        _refuse_sharded(module.parameters(), entry.where)
+        self._modules.append(ModuleLoad(self._stored, entry, module, strict=True))
+        self._in_place.append(entry.node)
+
+    def _load_values(self, nodes: list[Node]) -> list[Any]:
+        return load_nodes(self._stored, nodes)
 
     def _plan_module(self, module: nn.Module, node: Node, where: Where) -> None:
         if not tree.is_mapping(node) or not all(type(key) is str for key in node["keys"]):
             raise self._mismatch(where, "what was saved there is not a state dict")
-        self._modules.append(ModuleLoad(self._stored, Entry(where, node), module, strict=True))
-        self._in_place.append(node)
+        self._load_module(module, Entry(where, node))
 
     def _fits_in_place(self, value: Any, node: Node) -> bool:
         if not (isinstance(value, torch.Tensor) and entries.is_tensor(node)):
@@ -112,16 +132,16 @@ class Restore:
         return (
             isinstance(value, MutableMapping | MutableSequence)
             and _holds_live(value, tensors=True)
-            and {key for key, _ in _parts(value)} == {key for key, _ in tree.children(node)}
+            and {key for key, _ in parts_of(value)} == {key for key, _ in tree.children(node)}
         )
 
     def _plan_parts(self, value: Any, node: Node, where: Where) -> None:
         saved = dict(tree.children(node))
-        if isinstance(value, torch.Tensor) or (not where and not saved and _parts(value)):
+        if isinstance(value, torch.Tensor) or (not where and not saved and parts_of(value)):
             raise self._mismatch(where, "what was saved there has another form")
         if not where and isinstance(value, MutableMapping) and not value:
             self._values.append((node, value.update, where))
-        for key, part in _parts(value):
+        for key, part in parts_of(value):
             if key not in saved:
                 names = ", ".join(map(repr, list(saved)[:12])) or "nothing"
                 raise self._mismatch((*where, key), f"it was not saved (there is {names})")
@@ -150,14 +170,13 @@ class Restore:
     def read(self) -> list[Any]:
         """Check every byte that `apply` needs. Returns the values that are not loaded in place."""
         tensors = self._stored.manifest.tensors
-        indices = sorted(entries.tensor_indices(self._in_place))
+        indices = sorted(entries.tensor_indices(self._in_place) | {i for i, _ in self._tensors})
         for _ in self._stored.stream((index, 0, tensors[index].size) for index in indices):
             pass
-        return load_nodes(self._stored, [node for node, _, _ in self._values])
+        return self._load_values([node for node, _, _ in self._values])
 
-    def apply(self) -> None:
-        """Everything is read and checked before the first object changes."""
-        values = self.read()
+    def apply(self, values: list[Any]) -> None:
+        """It takes the result of `read`, so all is checked before the first object changes."""
         for load in sorted(self._modules, key=lambda load: load.certain):
             load.apply()
         torch.autograd.graph.increment_version([tensor for _, tensor in self._tensors])
