@@ -43,3 +43,7 @@ def test_a_checkpoint_uri_holds_no_password_and_reads_back():
 def test_a_password_is_hidden_also_where_an_error_quotes_it_alone():
     message = names.failure("http://ann:p%40ss@host", ValueError("login p@ss refused"))
     assert message == "MLflow at http://ann:***@host failed: login *** refused."
+
+
+def test_an_address_without_its_scheme_is_named_as_the_cause():
+    assert "http://localhost:5000" in names.failure("localhost:5000", ValueError("file store"))

@@ -54,7 +54,11 @@ def shown(text: str, *uris: str) -> str:
 
 
 def failure(uri: str, error: Exception) -> str:
-    cause = textwrap.shorten(shown(str(error) or type(error).__name__, uri), 400, placeholder="…")
+    if re.fullmatch(r"[\w.-]+:\d+/?", uri):
+        return f"MLflow takes {uri} for a folder. Write the tracking URI as http://{uri}."
+    cause = textwrap.shorten(
+        shown(str(error) or type(error).__name__, uri), 400, placeholder=" […]"
+    )
     return f"MLflow at {shown(uri)} failed: {cause.rstrip('.')}."
 
 
