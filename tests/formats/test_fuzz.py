@@ -14,8 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tensorkeep.errors import TensorkeepError
-from tensorkeep.formats.facts import digest, facts
+from tensorkeep.formats.facts import digests, facts
 from tensorkeep.formats.reader import read
+from tensorkeep.weights.capture import capture
 from tests.formats.mutation import mutations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -37,7 +38,8 @@ def survives(path, write, data, rounds):
             contents = read(path, skim=number % 4 == 0)
             facts(contents, path.name)
             if number % 4:
-                digest(contents.state)
+                digests(contents.state)
+                capture(contents.state)
             outcomes["read"] += 1
         except TensorkeepError:
             outcomes["refused"] += 1

@@ -102,6 +102,11 @@ def test_the_step_inside_wins_and_a_copy_is_not_a_second_checkpoint(registry, ex
     assert [(c.step, c.metrics) for c in made] == [(1100, {}), (1200, {"val_loss": 0.25})]
 
 
+def test_a_safetensors_header_gives_the_step(registry, tmp_path):
+    save_file(weights(1), tmp_path / "net_3.safetensors", {"global_step": "300"})
+    assert registry.import_path(tmp_path / "net_3.safetensors")[0].step == 300
+
+
 def test_files_without_a_step_find_their_place(registry, exp):
     for name, value in {"5": 5, "6": 6, "best_acc=0.9": 5, "model": 1, "final": 9}.items():
         save(exp / f"{name}.pt", value)
@@ -122,6 +127,7 @@ def test_a_trainer_folder_is_one_checkpoint(registry, exp):
     torch.save({"numpy": np.random.RandomState(0).get_state()}, folder / "rng_state.pth")
     torch.save(logging.Filter(), folder / "training_args.bin")
     (folder / "trainer_state.json").write_text(json.dumps(trainer))
+    save_file(weights(1), exp / "model.safetensors")  # What `save_model` leaves at the end.
     (folder / "config.json").write_text('{"n_layer": 2}', encoding="utf-8-sig")
 
     (checkpoint,) = registry.import_path(exp)
@@ -221,6 +227,12 @@ def test_two_imports_cannot_fill_one_run_at_once(registry, exp):
     registry.import_path(save(exp / "1.pt", 1))
     with locked(registry._vault, "import default/exp"), pytest.raises(tk.ConflictError):
         registry.import_path(save(exp / "2.pt", 2))
+
+
+def test_keys_that_a_state_cannot_hold_do_not_cost_the_weights(registry, exp):
+    save(exp / "1.pt", 1, classes={np.int64(3): np.str_("")}, scales={torch.float16: 2})
+    state = registry.load(*registry.import_path(exp))
+    assert (state["classes"], state["scales"]) == ({3: ""}, [(torch.float16, 2)])
 
 
 def test_memory_stays_near_one_checkpoint(registry, exp):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tensorkeep.api.direct import Direct
-from tensorkeep.api.exporting import export as export
 from tensorkeep.catalog import checkpoints, messages, points, runs
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import ConflictError, InvalidInputError, NotFoundError, TensorkeepError
@@ -28,6 +28,8 @@ from tensorkeep.weights.capture import capture
 from tensorkeep.weights.staging import streamed
 
 log = logging.getLogger("tensorkeep")
+_MIRROR_SECONDS = 30
+"""How long an import goes on waiting for MLflow. What is left stays in the outbox."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,10 @@ def importing(
                 yield into.add(candidate, *members[candidate.path])
                 progress(done := done + 1, total)
         written.append(into.run_id)
+    deadline = time.monotonic() + _MIRROR_SECONDS
     for run_id in filter(None, written):
-        direct.mirror.finish(run_id)
+        if time.monotonic() < deadline:
+            direct.mirror.finish(run_id)
 
 
 def _earlier(direct: Direct, target: Target) -> dict[str, list[_Imported]]:
@@ -133,10 +137,10 @@ def _run_for(group: Group, earlier: dict[str, list[_Imported]]) -> str:
         if any(e.origin["group"] == group.key or e.origin["path"] in paths for e in earlier[name]):
             return name
     # The folder may have been moved or copied since.
-    if owners := {each.origin["digest"]: name for name in namesakes for each in earlier[name]}:
+    if owners := {(*e.origin["digests"],): name for name in namesakes for e in earlier[name]}:
         for candidate in group.candidates:
             with suppress(UnreadableError):
-                if owner := owners.get(survey.load(candidate).digest):
+                if owner := owners.get(tuple(survey.load(candidate).digests)):
                     return owner
     names = (f"{group.name}_{number}" if number else group.name for number in count())
     return next(name for name in names if name not in earlier)
@@ -182,7 +186,7 @@ class _RunImport(ExitStack):
         if step is None:
             step = self._highest + 1 if candidate.hints.last else 0
             outcome = replace(outcome, note="has no step of its own")
-        origin = {"digest": found.digest, "path": str(candidate.path), "group": group}
+        origin = {"digests": found.digests, "path": str(candidate.path), "group": group}
         checkpoint = None
         if run_id := self.run_id:
             stored, signature = self._vault.query(lambda tx: runs.config_and_signature(tx, run_id))
@@ -198,8 +202,10 @@ class _RunImport(ExitStack):
         return replace(outcome, step=step, checkpoint=checkpoint)
 
     def _twin(self, found: survey.Found) -> _Imported | None:
-        same = (each for each in self._imported if each.origin["digest"] == found.digest)
-        return next((each for each in same if found.step in (None, each.step)), None)
+        """A checkpoint at that step that holds all of these tensors."""
+        wanted = set(found.digests)
+        at_step = (each for each in self._imported if found.step in (None, each.step))
+        return next((each for each in at_step if wanted <= set(each.origin["digests"])), None)
 
     def _known(self, outcome: Outcome, twin: _Imported) -> Outcome:
         checkpoint, first = twin.checkpoint, Path(twin.origin["path"])

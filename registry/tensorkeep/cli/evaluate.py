@@ -131,7 +131,8 @@ def _show(result: "Result", json: bool, *, matrix: bool) -> None:
     if json:
         output.print_json(result)
     elif result.error:
-        output.warn(f"{result.checkpoint}  failed: {result.error}", "red")
+        named = str(result.checkpoint) in result.error
+        output.warn(f"Failed{'' if named else f' on {result.checkpoint}'}: {result.error}", "red")
     else:
         output.say(f"{result.checkpoint}  {output.numbers(result.metrics)}")
         if matrix and result.details.get("confusion"):

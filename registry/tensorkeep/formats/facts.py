@@ -35,10 +35,7 @@ class Facts:
 
 def facts(contents: Contents, file_name: str) -> Facts:
     state = _dict(contents.state)
-    header = {
-        key: int(text) for key, text in contents.header.items() if re.fullmatch(r"\d{1,18}", text)
-    }
-    sections = [state, *(_dict(state.get(name)) for name in _SECTIONS), header]
+    sections = [state, *(_dict(state.get(name)) for name in _SECTIONS), contents.header]
     step = _first_count(sections, _STEPS)
     found = [*_own_metrics(state), *_monitored(state, file_name, step), *_logged(state, step)]
     metrics = {k: n for k, v in found if isinstance(k, str) and k and (n := _number(v)) is not None}
@@ -49,12 +46,21 @@ def embedded_config(state: dict[Any, Any]) -> dict[Any, Any] | None:
     return next(filter(None, (_dict(dict.get(state, name)) for name in _CONFIGS)), None)
 
 
-def digest(state: dict[Any, Any]) -> str:
-    """Identifies a checkpoint by its tensors, so that a copy or a second save is recognized."""
+def digests(state: dict[Any, Any]) -> list[str]:
+    """One for the tensors of each entry, whatever the entry's name.
+
+    So weights saved alone are recognized in a checkpoint that has an optimizer too.
+    """
+    entries = _dict(state)
+    entries.pop("callbacks", None)  # Lightning's differ between last.ckpt and its twin.
+    loose = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
+    parts = [loose, *(value for key, value in entries.items() if key not in loose)]
+    return sorted({_digest(found) for part in parts if (found := list(tensors_in(part)))})
+
+
+def _digest(tensors: list[tuple[str, torch.Tensor]]) -> str:
     hasher = blake3(max_threads=blake3.AUTO)
-    for path, tensor in tensors_in(state):
-        if path.startswith("/callbacks/"):  # Lightning's differ between last.ckpt and its twin.
-            continue
+    for path, tensor in sorted(tensors, key=lambda each: each[0]):
         hasher.update(ascii((path, tensor.dtype, tuple(tensor.shape))).encode())
         if tensor.layout != torch.strided:
             sparse = tensor.to_sparse().coalesce()
@@ -92,6 +98,8 @@ def _number(value: Any) -> float | None:
 
 def _first_count(sections: list[dict[Any, Any]], keys: tuple[str, ...]) -> int | None:
     for value in (section.get(key) for key in keys for section in sections):
+        if isinstance(value, str) and re.fullmatch(r"\d{1,15}", value):
+            return int(value)
         number = _number(value)
         if number is not None and 0 <= number < 2**53 and number.is_integer():
             return int(number)
@@ -136,5 +144,7 @@ def _logged(state: dict[Any, Any], step: int | None) -> Iterator[tuple[Any, Any]
     for entry in map(_dict, history if isinstance(history, list) else []):
         if _number(entry.get("step")) == step:
             for key, value in entry.items():
-                if not re.search(r"^(step|epoch)$|runtime$|per_second$", str(key)):
+                if not re.search(
+                    r"^(step|epoch|learning_rate|grad_norm)$|runtime$|per_second$", str(key)
+                ):
                     yield key, value

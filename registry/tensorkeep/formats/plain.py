@@ -72,6 +72,7 @@ class _Builder:
 
         name, args = _class_of(node)
         attributes = _attributes(node.state)
+        self._budget.spend(len(node.state.pairs) if isinstance(node.state, Call) else 0)
         if "_parameters" in attributes and "_modules" in attributes:
             self._inert.add(name)
             return self._state_dict(attributes)
@@ -121,7 +122,7 @@ def _class_of(call: Call) -> tuple[str, tuple[Any, ...]]:
 
 
 def _attributes(state: Any) -> dict[str, Any]:
-    pairs = state.pairs[:10_000] if isinstance(state, Call) else ()
+    pairs = state.pairs if isinstance(state, Call) else ()
     return {key: value for key, value in pairs if isinstance(key, str)}
 
 

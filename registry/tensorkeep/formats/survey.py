@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep import configs
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.formats.discovery import Candidate
-from tensorkeep.formats.facts import digest, embedded_config, facts
+from tensorkeep.formats.facts import digests, embedded_config, facts
 from tensorkeep.formats.limits import UnreadableError, reading
 from tensorkeep.formats.reader import Contents, read
 from tensorkeep.refs import MAX_METRIC_NAME
@@ -20,7 +20,7 @@ class Found:
     """A checkpoint that has been read. `step` is None if nothing says which it is."""
 
     state: dict[Any, Any]
-    digest: str
+    digests: list[str]
     step: int | None
     metrics: dict[str, float]
     config: dict[Any, Any]
@@ -37,7 +37,7 @@ def load(candidate: Candidate) -> Found:
         config = {}
     created = _modified(candidate.path)
     inert = sorted(contents.inert)
-    return Found(contents.state, digest(contents.state), step, metrics, config, inert, created)
+    return Found(contents.state, digests(contents.state), step, metrics, config, inert, created)
 
 
 def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -94,9 +94,9 @@ class Tensors:
                 return (args or made.state)[0]
             case "_rebuild_from_type" | "_rebuild_from_type_v2":
                 # A tensor with attributes, or of a subclass: (function, class, arguments, state).
-                if "_rebuild_from_type" in args[0]:
+                if "_rebuild_from_type" in args[0] or not isinstance(args[2], tuple):
                     return NotImplemented
-                return self.make(Made(args[0], args[2], None, [], []))
+                return self.make(Made(args[0], list(args[2]), None, [], []))
             case "_rebuild_sparse_tensor":
                 return _sparse(*args)
             case "_rebuild_meta_tensor_no_storage":

@@ -50,7 +50,8 @@ def mapping(empty: dict[Any, Any], pairs: Iterable[Any]) -> Any:
 def _is_key(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_key, value))
-    return type(value).__hash__ is not None and not isinstance(value, torch.Tensor)
+    foreign = isinstance(value, torch.Tensor | torch.dtype | torch.device)
+    return type(value).__hash__ is not None and not foreign
 
 
 def _filled(empty: dict[Any, Any], made: Made) -> Any:
@@ -164,6 +165,8 @@ def _array(made: Made) -> Any:
 
 def _scalar(made: Made) -> Any:
     dtype, data = made.args
+    if dtype in ("<U0", ">U0"):
+        return ""
     array = _elements(data, dtype)
     return NotImplemented if array is None else array.reshape(())[()]
 
