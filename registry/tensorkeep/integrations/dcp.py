@@ -1,0 +1,247 @@
+"""A registry as the storage of `torch.distributed.checkpoint`."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from tensorkeep.api.distributed import save_shares
+from tensorkeep.api.reading import reading
+from tensorkeep.api.registry import Registry
+from tensorkeep.api.run import Run
+from tensorkeep.errors import ConflictError, InvalidInputError
+from tensorkeep.records import Checkpoint
+from tensorkeep.store import tree
+from tensorkeep.store.tree import Node, Where
+from tensorkeep.weights import entries
+from tensorkeep.weights.capture import Captured
+from tensorkeep.weights.cropping import Cropped
+from tensorkeep.weights.joining import Joined, Share
+from tensorkeep.weights.loading import load_nodes
+from tensorkeep.weights.shards import Shard, ShardCapturer
+from tensorkeep.weights.stored import Stored
+from tensorkeep.weights.transfer import dtype_named, transfer
+
+__all__ = ["RegistryReader", "RegistryWriter"]
+
+T = TypeVar("T")
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def _refuse_id(checkpoint_id: object) -> None:
+    if checkpoint_id is not None:
+        raise InvalidInputError(
+            f"A registry has no place for checkpoint_id={checkpoint_id!r}. Leave it out: the "
+            "writer takes a step, and the reader a reference."
+        )
+
+
+class RegistryWriter(dcp.StorageWriter):
+    """For one `dcp.save` or `dcp.async_save`, after which `checkpoint` is what it made."""
+
+    def __init__(self, run: Run, *, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        self.checkpoint: Checkpoint | None = None
+        self._run, self._step, self._metrics = run, step, metrics
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        _refuse_id(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        if len(plans) != self._run._team.size:
+            raise InvalidInputError(
+                f"{len(plans)} ranks take part in this save, but the run has "
+                f"{self._run._team.size}. Pass distributed=True to start_run on every rank, and "
+                "save from all of them, with collectives."
+            )
+        return plans
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        # This commits too: `finish` runs on one rank only, and each must hear the outcome.
+        capture = partial(_capture, plan, planner)
+        self.checkpoint = save_shares(
+            self._run, capture, _join, self._step, self._metrics, background=False
+        ).result()
+        return _done(
+            [WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]
+        )
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        pass
+
+
+def _capture(plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Captured:
+    """The tree of this share is the paths that the rank knows, and the nodes that it writes."""
+    paths: dict[str, Where] = plan.planner_data or {}
+    optimizers = {
+        path[: path.index("param_groups")] for path in paths.values() if "param_groups" in path
+    }
+    capturer, written = ShardCapturer(), []
+    for item in plan.items:
+        path = paths.get(item.index.fqn, (item.index.fqn,))
+        value: Any = planner.resolve_data(item)
+        if item.tensor_data:
+            start, whole = item.tensor_data.chunk.offsets, item.tensor_data.size
+            value = Shard(value.detach(), [*start], [*whole])
+        else:
+            # The planner has only just pickled it, in this process. It is stored as a plain value.
+            value = torch.load(io.BytesIO(value.getvalue()), weights_only=False)
+        capturer.in_optimizer = any(path[:n] in optimizers for n in range(1, len(path)))
+        written.append((path, capturer.encode(value, path)))
+    return capturer.captured((list(paths.values()), written))
+
+
+@dataclass
+class _Leaf:
+    node: Node
+
+
+class _Nesting(tree.Encoder):
+    def foreign(self, value: Any, where: Where) -> Node | None:
+        if isinstance(value, _Leaf):
+            return value.node
+        if type(next(iter(value), None)) is int:  # A list, from which DCP drops empty dicts.
+            return [self.encode(value.get(i, {}), (*where, i)) for i in range(max(value) + 1)]
+        node = self._mapping(value, where)
+        return node | {"optimizer": True} if where and "param_groups" in value else node
+
+    def encode(self, value: Any, where: Where = ()) -> Node:
+        return self.foreign(value, where)
+
+
+def _join(shares: Sequence[Share]) -> Joined:
+    joined = Joined()
+    nodes: dict[Where, Node] = {}
+    for share in shares:
+        for path, node in share.tree[1]:
+            if path not in nodes:
+                nodes[path] = joined.take(share, node)
+            elif entries.is_tensor(node):
+                joined.add_pieces(nodes[path]["index"], share, node["index"])
+    nested: dict[Any, Any] = {}
+    for path in dict.fromkeys([*(path for share in shares for path in share.tree[0]), *nodes]):
+        if path in nodes:
+            parent = nested
+            for key in path[:-1]:
+                parent = parent.setdefault(key, {})
+            parent[path[-1]] = _Leaf(nodes[path])
+    joined.tree = _Nesting().encode(nested)
+    return joined
+
+
+def _is_nested(node: Node) -> bool:
+    """Whether DCP looks inside it, rather than take it as one value."""
+    return tree.is_mapping(node) or (
+        type(node) is list and any(entries.is_tensor(item) or _is_nested(item) for item in node)
+    )
+
+
+def _leaves(node: Node, where: Where, *, optimizers: bool) -> Iterator[tuple[Where, Node]]:
+    if not _is_nested(node):
+        yield where, node
+    elif optimizers or not entries.is_optimizer(node):
+        for key, child in tree.children(node):
+            path = (*where, key if type(node) is list else str(key))
+            yield from _leaves(child, path, optimizers=optimizers)
+
+
+def _flattened(stored: Stored) -> dict[str, tuple[Where, Node]]:
+    leaves = _leaves(stored.manifest.tree, (), optimizers=not stored.checkpoint.slimmed)
+    return {".".join(map(str, path)): (path, node) for path, node in leaves}
+
+
+def _metadata(stored: Stored) -> dcp.Metadata:
+    described: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
+    leaves = _flattened(stored)
+    for name, (_, node) in leaves.items():
+        described[name] = dcp.BytesStorageMetadata()
+        if entries.is_tensor(node):
+            saved = stored.manifest.tensors[node["index"]]
+            size = torch.Size(saved.shape)
+            whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            properties = TensorProperties(dtype_named(saved.dtype))
+            described[name] = dcp.TensorStorageMetadata(properties, size, [whole])
+    return dcp.Metadata(described, {name: path for name, (path, _) in leaves.items()})
+
+
+def _read(plan: dcp.LoadPlan, planner: dcp.LoadPlanner, stored: Stored) -> None:
+    cropped, leaves = Cropped.of(stored), _flattened(stored)
+    tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
+    others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
+    targets = [planner.resolve_tensor(item).detach() for item in tensors]
+    boxes = [
+        cropped.crop(leaves[item.storage_index.fqn][1]["index"], item.storage_offsets, item.lengths)
+        for item in tensors
+    ]
+    transfer(cropped, zip(boxes, targets, strict=True))
+    for item, target in zip(tensors, targets, strict=True):
+        planner.commit_tensor(item, target)
+    values = load_nodes(stored, [leaves[item.storage_index.fqn][1] for item in others])
+    for item, value in zip(others, values, strict=True):
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        buffer.seek(0)
+        planner.load_bytes(item, buffer)
+
+
+class RegistryReader(dcp.StorageReader):
+    """For `dcp.load`, of any checkpoint in the registry. `checkpoint` is what `ref` names."""
+
+    def __init__(self, registry: Registry, ref: str | Checkpoint) -> None:
+        self.checkpoint = registry.get(ref)
+        self._source = registry._source
+        # Read here, because DCP turns what `read_metadata` raises into an AssertionError.
+        self._metadata = reading(self._source, self.checkpoint.ref, _metadata)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        _refuse_id(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def set_up_storage_reader(
+        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return replace(plan, storage_data=self.checkpoint.ref)
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        if len(refs := {plan.storage_data for plan in plans}) > 1:
+            raise ConflictError(
+                f"The ranks would load different checkpoints: {', '.join(sorted(refs))}. Name a "
+                "step or an id, which does not move while a run saves."
+            )
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        reading(self._source, self.checkpoint.ref, partial(_read, plan, planner))
+        return _done(None)
