@@ -117,7 +117,13 @@ def _slots(manifest: Manifest) -> dict[tuple[object, ...], tuple[str, int, bool]
 def _code(
     vault: Vault, checkpoint: Checkpoint, base: Checkpoint, untouchable: set[str]
 ) -> CompactReport:
-    own, theirs = (_slots(read_manifest(vault.store, each.id)) for each in (checkpoint, base))
+    ids = checkpoint.id, base.id
+    try:
+        own, theirs = (_slots(read_manifest(vault.store, each)) for each in ids)
+    except CorruptError:
+        if len(vault.query(lambda tx: checkpoints.by_ids(tx, ids))) == len(ids):
+            raise
+        return CompactReport(0, 0)  # One of them has been freed meanwhile.
     slimmed = checkpoint.slimmed or base.slimmed
     pairs = {
         blob_id: recode.Pairing(theirs[slot][0], width, optimizer)

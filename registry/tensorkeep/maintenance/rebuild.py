@@ -10,6 +10,7 @@ from tensorkeep.maintenance.scan import scan, stored_marks
 from tensorkeep.records import RebuildReport
 from tensorkeep.store import layout
 from tensorkeep.store.base import Store
+from tensorkeep.vault.sqlite_uris import sqlite_file
 from tensorkeep.vault.vault import MLFLOW_FILE, Vault, claim, heads, identity
 
 _ONLY_IN_THE_CATALOG = [
@@ -90,12 +91,15 @@ def _write_missing(store: Store, marked: Iterable[layout.Mark]) -> None:
     present = stored_marks(store)
     freed = {mark.checkpoint for mark in present if mark.event == marks.FREED}
     for mark in marked:
-        if mark not in present and mark.checkpoint not in freed:
+        if mark in present or mark.checkpoint in freed:
+            continue
+        if mark.event == marks.FREED or store.size(layout.manifest(mark.checkpoint)) is not None:
             store.put(mark.name, b"")
 
 
 def _may_be_mirrored(vault: Vault, header: schema.Header) -> bool:
     """Whether MLflow must be asked about checkpoints that the catalog had not heard of."""
     uri = vault.mlflow_from(header.mlflow)
-    own_file = vault.folder and uri == f"sqlite:///{vault.folder / MLFLOW_FILE}"
-    return (vault.folder / MLFLOW_FILE).exists() if vault.folder and own_file else uri is not None
+    if vault.folder and sqlite_file(uri) == vault.folder / MLFLOW_FILE:
+        return (vault.folder / MLFLOW_FILE).exists()
+    return uri is not None

@@ -64,7 +64,7 @@ def _replace_blobs(tx: Tx, found: Findings, vanished: Collection[str], own: bool
     recovery.clear(tx, vanished, own=own)
     # What could not be read may need any file, so then the spare ones stay unknown, and untouched.
     if not found.problems:
-        used |= {name for name in found.packs if name in known or layout.job_of(name) in committed}
+        used |= found.ours | (known & found.packs.keys())
         jobs.bury(tx, stopped if own else [])
     blobs.add_packs(tx, [found.packs[name] for name in used], verified=0)
     blobs.add(tx, found.chosen)

@@ -59,6 +59,8 @@ class Findings:
     packs: dict[str, Pack]
     chosen: list[Blob]
     """The copies that the manifests are to use. Bases come first."""
+    ours: set[str]
+    """Packs that are certainly this registry's, and no unmarked checkpoint's, used or not."""
     problems: list[str]
 
     @property
@@ -83,14 +85,24 @@ def scan(store: Store, remembered: Collection[Blob], skip: Collection[str]) -> F
                 manifests.append(read_manifest(store, checkpoint_id))
             except CorruptError as error:
                 problems.append(f"checkpoint {checkpoint_id} cannot be recovered: {error}")
-    if not histories and any(name.endswith(".json") for name, _ in store.list(layout.MANIFESTS)):
+    listed = (name for name, _ in store.list(layout.MANIFESTS) if name.endswith(".json"))
+    unmarked = set(map(layout.job_of, listed)) - histories.keys()
+    if unmarked and not histories:
         problems.append(
             f"{store.url} has manifests but no commit markers. If it is a copy, copy "
             f"{layout.MARKS} too: its files are empty, and some tools leave such files out"
         )
     copies = _Copies(store, remembered, skip)
     chosen = copies.choose({b.id for each in manifests for b in histories[each.id].needs(each)})
-    return Findings(dict(histories), manifests, copies.packs, chosen, problems + copies.unreadable)
+    needed = {blob.id for blob in chosen}
+    ours = {
+        name
+        for name, pack in copies.packs.items()
+        if (job := layout.job_of(name)) in histories
+        or (job not in unmarked and any(blob.id in needed for blob in pack.blobs))
+    }
+    problems += copies.unreadable
+    return Findings(dict(histories), manifests, copies.packs, chosen, ours, problems)
 
 
 def stored_marks(store: Store) -> set[Mark]:

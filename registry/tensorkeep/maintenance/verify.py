@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from tensorkeep.catalog import blobs, checkpoints, marks
 from tensorkeep.catalog.database import Tx
-from tensorkeep.errors import ConflictError, CorruptError, UnavailableError
+from tensorkeep.errors import ConflictError, CorruptError, TensorkeepError, UnavailableError
 from tensorkeep.records import Damage, VerifyReport
 from tensorkeep.settings import cpus
 from tensorkeep.store import layout
@@ -123,7 +123,7 @@ class _Check:
                     lost = list(set(lost) & set(marks.every(tx)))
                 for mark in lost:
                     self.vault.store.put(mark.name, b"")
-            except (ConflictError, UnavailableError) as error:
+            except TensorkeepError as error:
                 self.problems.append(f"{len(lost)} commit markers are missing: {error}")
 
 
@@ -150,9 +150,11 @@ def verify(vault: Vault, *, fraction: float = 1, progress: Progress | None = Non
     check = _Check(vault)
     try:
         vault.check_vouched()
-    except (ConflictError, CorruptError) as error:
+    except ConflictError as error:
+        # By such a catalog, sound checkpoints would look damaged.
+        return VerifyReport(0, [], [str(error)])
+    except CorruptError as error:
         check.problems.append(str(error))
-    vouched = not check.problems
     packs = sorted(vault.query(blobs.pack_use), key=lambda pack: pack.verified)
     total, done = int(sum(pack.size for pack in packs) * fraction), 0
     for pack in packs:
@@ -174,7 +176,7 @@ def verify(vault: Vault, *, fraction: float = 1, progress: Progress | None = Non
     if fraction < 1:
         holding = vault.query(lambda tx: checkpoints.holding(tx, check.seen | check.faults.keys()))
         ids = holding & files.keys()
-    elif vouched:
+    else:
         check.marks()
     damaged = [damage for each in ids if (damage := check.checkpoint(each, files[each]))]
     damaged.sort(

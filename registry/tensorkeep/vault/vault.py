@@ -17,6 +17,7 @@ from tensorkeep.store.base import MissingFileError, Store
 from tensorkeep.store.folder import explained, make_directory
 from tensorkeep.store.manifest import newer_format
 from tensorkeep.store.opening import canonical, open_store
+from tensorkeep.vault.sqlite_uris import anchored, of_sqlite, sqlite_file
 
 T = TypeVar("T")
 CATALOG_FILE = "catalog.db"
@@ -59,7 +60,7 @@ class Vault:
         self.database = Database(self.folder / CATALOG_FILE if self.folder else url)
         self._own_store = canonical(str(self.folder / "store")) if self.folder else None
         self._given_store = canonical(store) if store else None
-        self._given_mlflow = mlflow
+        self._given_mlflow = mlflow and anchored(mlflow)
         self._store: Store | None = None
         self._published = ("", 0)
         self._publishing = {os.getpid(): threading.Lock()}
@@ -242,20 +243,20 @@ class Vault:
     def mlflow_from(self, remembered: str | None) -> str | None:
         setting = self._given_mlflow or remembered or self._default_mlflow()
         if setting == schema.MLFLOW_EMBEDDED and self.folder:
-            return f"sqlite:///{self.folder / MLFLOW_FILE}"
+            return of_sqlite(self.folder / MLFLOW_FILE)
         return None if setting == schema.MLFLOW_OFF else setting
 
     def _default_mlflow(self) -> str | None:
         if self._given_mlflow is False:
             return schema.MLFLOW_OFF
         embedded = schema.MLFLOW_EMBEDDED if self.folder else None
-        return os.environ.get("MLFLOW_TRACKING_URI") or embedded
+        return anchored(os.environ.get("MLFLOW_TRACKING_URI", "")) or embedded
 
     def remember_mlflow(self, tx: Tx, *, moved: bool = False) -> None:
         """Settle on one MLflow: retention must ask the one that the checkpoints are known to."""
         remembered = schema.header(tx).mlflow
         wanted = self._given_mlflow or remembered or self._default_mlflow()
-        if self.folder and wanted == f"sqlite:///{self.folder / MLFLOW_FILE}":
+        if self.folder and sqlite_file(wanted) == self.folder / MLFLOW_FILE:
             wanted = schema.MLFLOW_EMBEDDED
         if moved and self._given_mlflow is False:
             wanted = schema.MLFLOW_OFF
