@@ -1,0 +1,123 @@
+"""Processes that are frozen past the expiry of what they hold, and then go on."""
+
+import itertools
+import os
+import threading
+import time
+
+import pytest
+
+import tensorkeep as tk
+from tensorkeep.catalog import holds
+from tests.faults import disk
+from tests.faults.processes import STRESS, Child, before_each_step, freeze
+from tests.faults.states import decided, state, steps, train
+from tests.support import eventually
+
+
+def briefly():
+    """From here on, this process's holds expire soon. Its connections keep their timeout."""
+    os.environ["TENSORKEEP_LEASE_SECONDS"] = "0.2"
+
+
+def freeze_at(step, say):
+    counter, lock = itertools.count(), threading.Lock()
+
+    def action(kind):
+        with lock:
+            if kind != "commit" and next(counter) == step:
+                freeze(say)
+                del os.environ["TENSORKEEP_LEASE_SECONDS"]
+
+    briefly()
+    before_each_step(action)
+
+
+def outlast(registry, kind):
+    eventually(lambda: not registry._vault.query(lambda tx: holds.live(tx, kind)))
+
+
+def frozen_save(registry, say, step):
+    with registry.start_run("b") as run:
+        freeze_at(step, say)
+        checkpoint = run.save(state(1), step=1).result()
+        say("saved")
+    say(checkpoint)
+
+
+def test_a_frozen_writer_whose_files_and_shared_tensors_were_freed_saves_again(
+    any_registry, tmp_path, tally
+):
+    registry = any_registry
+    train(registry, "a", [0])
+    backup, freezes, expired = disk.Backup(registry, tmp_path / "backup"), 0, 0
+    for step in itertools.count(0, 1 if STRESS > 1 else 3):
+        backup.restore()
+        with Child(registry, frozen_save, step) as child:
+            if child.hear() != "frozen":
+                break
+            freezes += 1
+            outlast(registry, "job")
+            registry.remove("a@0")
+            expired += registry.gc(empty_trash=True).dead_jobs
+            child.thaw()
+            child.wait()
+        disk.assert_gc_leaves_no_debris(registry)
+        assert disk.assert_all_whole(registry) == child.heard[-1:]
+    assert expired >= 2
+    tally(freezes=freezes, jobs_closed=expired)
+
+
+def frozen_compaction(registry, say):
+    registry.runs()
+    freeze_at(0, say)
+    with pytest.raises(tk.UnavailableError, match="given up as dead"):
+        registry.compact()
+
+
+def test_a_frozen_compaction_commits_nothing(any_registry):
+    registry = any_registry
+    train(registry, "a", range(2))
+    with Child(registry, frozen_compaction) as child:
+        child.hear()
+        outlast(registry, "job")
+        registry.remove("a@1")
+        assert registry.gc(empty_trash=True).dead_jobs == 1
+        child.thaw()
+        child.wait()
+    disk.assert_gc_leaves_no_debris(registry)
+    assert [each.step for each in disk.assert_all_whole(registry)] == [0]
+
+
+def frozen_lease(registry, say):
+    briefly()
+    with registry.lease("a@0"):
+        freeze(say)
+        time.sleep(600)
+
+
+def test_a_frozen_holders_lease_expires_by_the_clock(registry):
+    train(registry, "a", range(2))
+    with Child(registry, frozen_lease) as child:
+        child.hear()
+        outlast(registry, "lease")
+        assert decided(registry.prune("a", keep=tk.Keep(last=1)).removed) == [0]
+
+
+def frozen_in_the_gate(registry, say):
+    os.environ["TENSORKEEP_LEASE_SECONDS"] = "1"
+    counter = itertools.count()
+    before_each_step(lambda kind: kind == "commit" and next(counter) == 0 and freeze(say))
+    registry.pin("a@0")
+
+
+def test_a_client_frozen_in_postgresqls_gate_blocks_nobody_for_long(postgres_url, tmp_path):
+    registry = tk.Registry(postgres_url, store=tmp_path / "store", mlflow=False)
+    train(registry, "a", [0])
+    with Child(registry, frozen_in_the_gate) as child:
+        child.hear()
+        train(registry, "a", [1])
+        assert not registry.get("a@0").pinned
+        child.thaw()
+        child.wait()
+    assert (registry.get("a@0").pinned, steps(registry, "a")) == (True, [0, 1])

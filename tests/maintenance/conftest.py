@@ -1,0 +1,40 @@
+import time
+
+import pytest
+
+
+class ModelRegistry:
+    """Stands where maintenance asks MLflow. `versions` is None while there is no answer."""
+
+    def __init__(self, registry):
+        from tensorkeep.catalog import checkpoints
+
+        self.versions = {}
+        self.meanwhile = lambda: None
+        with registry._vault.change() as tx:
+            checkpoints.update(tx, checkpoints.all_ids(tx), mirrored=1)
+        registry._ask = self
+
+    def __call__(self, ids):
+        versions = self.versions
+        answer = versions and {each: versions[each] for each in ids if each in versions}
+        action, self.meanwhile = self.meanwhile, lambda: None
+        action()
+        return None if answer is None else dict(answer)
+
+
+@pytest.fixture
+def mirrored():
+    """mirrored(registry) makes its checkpoints known to a model registry that the test controls."""
+    return ModelRegistry
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """wait(hours) moves the clock, which is also a SQLite catalog's."""
+
+    def move(hours):
+        before = time.time
+        monkeypatch.setattr(time, "time", lambda: before() + hours * 3600)
+
+    return move
