@@ -16,9 +16,14 @@ import psutil
 import torch
 
 import tensorkeep as tk
+from tensorkeep.catalog import points as catalog_points
+from tensorkeep.catalog import runs as catalog_runs
+from tensorkeep.catalog.points import POINT, Chunk
+from tensorkeep.refs import Target
 from tests.dashboard.browser import chromium, dashboard
 
 LIMIT_SECONDS = 2
+SAVING_RUNS = 20
 CHART = "[data-testid=stEChartsChart] canvas"
 VIEWS = [
     ("Runs", "?", "td strong"),
@@ -44,13 +49,22 @@ def write_registry(folder, runs, points):
             run.log({"loss": math.exp(-4 * step / points) + noise / 10}, step=step)
             if step % (points // 20) == 0:
                 run.save(torch.nn.Linear(512, 512), step=step)
-    for number in range(runs - 1):
-        config = {"lr": 10 ** -(number % 4 + 1), "model": {f"key{i}": i for i in range(30)}}
-        with registry.start_run(f"run-{number}", project=f"p{number % 9}", config=config) as run:
-            for step in range(10):
-                run.log({"loss": 1 / (step + number + 1), "accuracy": step / 10}, step=step)
-            for step in (8, 9) if number % 10 == 0 else ():
-                run.save(torch.nn.Linear(8, 8), step=step)
+    for number in range(SAVING_RUNS):
+        with registry.start_run(f"run-{number}", project="p0", config=config(number)) as run:
+            for step in range(5):
+                run.save(torch.nn.Linear(8, 8), step=step, metrics={"loss": 1 / (step + 1)})
+    # Straight into the catalog: starting each of these would wait for the disk several times.
+    with registry._vault.change() as tx:
+        for number in range(SAVING_RUNS, runs - 1):
+            row = catalog_runs.create(tx, Target(f"p{number % 9}", f"run-{number}"), config(number))
+            segment = catalog_points.begin_segment(tx, row.id, None).id
+            packed = b"".join(POINT.pack(step, 1 / (step + number), tx.now) for step in range(10))
+            chunks = [Chunk(name, segment, 0, packed) for name in ("loss", "accuracy", "val_loss")]
+            catalog_points.write(tx, row.id, chunks)
+
+
+def config(number):
+    return {"lr": 10 ** -(number % 4 + 1), "model": {f"key{i}": i for i in range(30)}}
 
 
 def write_files(folder, groups):

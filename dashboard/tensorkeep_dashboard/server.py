@@ -1,5 +1,6 @@
 """Serves the dashboard in this process."""
 
+import gc
 import ipaddress
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -47,6 +48,8 @@ def serve(
     hosts = None if password or behind_proxy else {host, "localhost", "127.0.0.1", "::1"}
     guard = Middleware(Guard, password=password, hosts=hosts)
     server = st.App(partial(app.main, context), middleware=[guard], lifespan=lifespan)
+    # Streamlit collects garbage after each draw, and need not look through the libraries each time.
+    gc.freeze()
     with suppress(KeyboardInterrupt):
         server.run(
             config={

@@ -36,14 +36,15 @@ def leaves(file, path="/"):
         yield from leaves(file, node.path) if node.kind == "group" else [node]
 
 
-def test_each_dataset_of_every_public_file_shows_or_says_why_not(registry):
+def test_each_form_of_dataset_in_every_public_file_shows_or_says_why_not(registry):
     drawn = opened(registry, sample("h5"))
     for path in sample("h5").iterdir():
         for view in ("sample", "gallery"):
             drawn(path.name, view=view)
         with tk.Inspector(path) as file:
-            nodes = list(leaves(file))
-        for node in nodes:
+            # One of each form: a model's file repeats the same few a hundred times over.
+            forms = {(n.shape, n.dtype, n.filters, n.problem): n for n in leaves(file)}
+        for node in forms.values():
             text = drawn(path.name, view="tree", path=node.path)
             assert 'role="alert"' not in text
             if node.problem:

@@ -17,6 +17,7 @@ from tensorkeep_dashboard.components import words
 from tensorkeep_dashboard.components.markup import Html, tag
 
 POINTS = 1500
+SPARSE = 40
 _LEFT, _RIGHT = 56, 18
 
 Positions = NDArray[Any]
@@ -68,7 +69,8 @@ def lines(
     markers: Sequence[Marker] = (),
 ) -> None:
     """NaN and infinities break a line and are marked above it. With `time`, x is milliseconds."""
-    frames, series = [], []
+    frames = []
+    series: list[dict[str, Any]] = []
     gaps: list[float] = []
     for line in drawn:
         kept = thin(line.y, max(400, min(POINTS, 4 * POINTS // len(drawn))))
@@ -76,8 +78,9 @@ def lines(
         gaps += x[~np.isfinite(y)].tolist()
         y = np.where(np.isfinite(y) & ((y > 0) | (not log)), y, np.nan)
         frames.append(pd.DataFrame({"x": x, "y": y}))
-        series.append(_line_series(line, len(series), sparse=len(kept) < 40))
-    peak = max((frame["y"].abs().max() for frame in frames if frame["y"].count()), default=1)
+        series.append(_line_series(line, len(series), sparse=len(kept) < SPARSE))
+    sizes = pd.concat(frames)["y"].abs().dropna()
+    floor, peak = (sizes.min(), sizes.max()) if len(sizes) else (1, 1)
     low, high = span or extent(drawn)
     ticks = [marker for marker in markers if not marker.label and low <= marker.x <= high]
     series += [
@@ -103,10 +106,11 @@ def lines(
         },
         "yAxis": [
             {
-                "type": "log" if log else "value",
+                # A log axis spans whole decades, which would flatten a narrow range.
+                "type": "log" if log and peak > 4 * floor else "value",
                 "scale": True,
                 "splitNumber": 4,
-                "axisLabel": {} if 0.005 <= peak < 1e5 or not peak else {"formatter": "%.1e"},
+                "axisLabel": {} if 0.001 <= peak < 1e5 or not peak else {"formatter": "%.1e"},
             },
             {"type": "value", "min": 0, "max": 1, "show": False},
         ],

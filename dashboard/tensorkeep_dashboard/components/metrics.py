@@ -61,7 +61,8 @@ def curve(name: str, x: Positions, y: Values, style: Style, colour: str) -> list
     # One point beyond each end, so that the line runs to the chart's edges.
     part = slice(max(inside[0] - 1, 0), inside[-1] + 2) if len(inside) else slice(0)
     layers = [(name, y, False)]
-    if style.smoothing:
+    # A few points have no noise to remove: an average would only lag behind them.
+    if style.smoothing and len(y) >= charts.SPARSE:
         layers = [(f"{name} (raw)", y, True), (name, smoothed(y, style.smoothing), False)]
     lines = []
     for label, values, faint in layers:
@@ -80,6 +81,7 @@ def chart(
 ) -> None:
     """Call it inside a container of its own."""
     low, high = charts.extent(lines)
+    high = max([high, *(marker.x for marker in markers)])
     low = low if style.start is None else style.start
     high = max(high if style.end is None else style.end, low + 1)
     section(metric, charts.zoom_handle((low, high)))

@@ -40,21 +40,13 @@ with reg.start_run("detector", keep=tk.Keep(last=3)) as run:
             run.save({"model": model, "optimizer": optimizer}, step=step)"""
 
 
-def all_runs(context: Context) -> list[tk.RunInfo]:
-    """Newest first. A registry that nothing has written to yet has none."""
-    try:
-        return context.registry.runs()[::-1]
-    except tk.NotFoundError:
-        return []
-
-
 def show_first_steps(context: Context) -> None:
     title("No runs yet", note="This page fills by itself as soon as a run starts.")
     note("Log and save from your training code:")
     st.code(_FIRST_RUN, language="python")
     note("Or bring in checkpoints that you already have, or train a small example:")
     st.code("tensorkeep import path/to/checkpoints\ntensorkeep demo", language="bash")
-    watch(lambda: bool(all_runs(context)), False, seconds=2)
+    watch(lambda: bool(context.runs()), False, seconds=2)
 
 
 def watch(state: Callable[[], object], drawn: object, *, seconds: float) -> None:
@@ -82,7 +74,7 @@ def choose_run(runs: Sequence[tk.RunInfo], current: str, *, keep: Sequence[str] 
 
 def current_run(runs: Sequence[tk.RunInfo]) -> str:
     """The run in the URL, else the one last looked at, else the first; it goes into the URL."""
-    last = st.session_state.get("last-run")
+    last = st.session_state.get("last-run", "")
     if not url.get("run"):
         st.query_params["run"] = last if any(run.ref == last for run in runs) else runs[0].ref
     st.session_state["last-run"] = url.get("run")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -40,7 +41,7 @@ _VIEW_SETTINGS = ("x", "y", "smoothing", "last")
 
 
 def render(context: Context) -> None:
-    runs = records.all_runs(context)
+    runs = context.runs()
     if not runs:
         records.show_first_steps(context)
         return
@@ -116,7 +117,8 @@ def _about(run: tk.RunInfo, attempts: Sequence[tk.Attempt]) -> object:
 def _metrics(
     registry: tk.Registry, run: tk.RunInfo, saved: list[tk.Checkpoint], attempts: list[tk.Attempt]
 ) -> None:
-    names = sorted({*run.metrics, *(name for checkpoint in saved for name in checkpoint.metrics)})
+    recorded = Counter(name for checkpoint in saved for name in checkpoint.metrics)
+    names = sorted({*run.metrics, *(name for name, count in recorded.items() if count > 1)})
     if not names:
         callout("This run has logged no metrics. Each run.log(…) shows here within seconds.")
         return

@@ -42,7 +42,7 @@ _COLUMNS: dict[str, Callable[[tk.RunInfo], Any]] = {
 
 
 def render(context: Context) -> None:
-    runs = records.all_runs(context)
+    runs = context.runs()
     if not runs:
         records.show_first_steps(context)
         return
@@ -63,7 +63,7 @@ def render(context: Context) -> None:
         _table(_sorted(found, shown_metrics), shown_metrics, ticked)
     if ticked:
         _compare(context, ticked, shown_metrics)
-    records.watch(lambda: _progress(records.all_runs(context)), _progress(runs), seconds=5)
+    records.watch(lambda: _progress(context.runs()), _progress(runs), seconds=5)
 
 
 def _progress(runs: Sequence[tk.RunInfo]) -> list[tuple[object, ...]]:

@@ -27,7 +27,7 @@ _TILES = 24
 
 
 def render(context: Context) -> None:
-    runs = records.all_runs(context)
+    runs = context.runs()
     if not runs:
         records.show_first_steps(context)
         return
@@ -143,7 +143,7 @@ def _promote(registry: tk.Registry, checkpoint: tk.Checkpoint) -> None:
     with st.form("promote", border=False):
         name = st.text_input("Model name", checkpoint.run).strip()
         alias = st.text_input("Alias", placeholder="Optional, such as champion").strip()
-        note("An alias that another version has moves to this one.")
+        note("If another version has that alias, it moves to this one.")
         submitted = st.form_submit_button("Promote it", type="primary")
 
     def promote() -> str:

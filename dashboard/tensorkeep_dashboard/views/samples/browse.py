@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import streamlit as st
@@ -36,7 +37,7 @@ def one(file: tk.Inspector, group: str, count: int) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         attributes = {name: words.clipped(v, 120) for name, v in sample.attributes.items()}
         name = f"Sample {index}" if sample.name == str(index) else sample.name
-        section(name, facts({"samples": f"{count:,}"} | attributes))
+        section(name, facts({"samples in all": f"{count:,}"} | attributes))
         url.slider("Position", "sample", count, width=420, label_visibility="collapsed")
         typed = url.bind("sample", index, twin=True)
         st.number_input("Sample", 0, count - 1, width=150, label_visibility="collapsed", **typed)
@@ -115,7 +116,7 @@ def _preview(field: Field, fields: Mapping[str, Field], look: picture.Look | Non
         if field.views[0] == "image" or (look and "image" in field.views):
             return picture.draw(field, fields, look or picture.Look(), height=170, thumbnail=True)
         if field.size == 1:
-            value = field.read((0,) * len(field.shape))[()]
+            value: Any = field.read((0,) * len(field.shape))[()]
             floating = isinstance(value, np.floating)
             return words.number(value) if floating else words.clipped(viewer.text(field, value), 80)
         if field.views[0] == "line" and field.size <= 40:

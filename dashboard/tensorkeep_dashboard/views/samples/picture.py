@@ -60,7 +60,11 @@ def draw(
         adjacency = lines.numbers() if lines and _connects(lines, points) else None
         places = points.numbers()[:, :: -1 if look.xy else 1]
         layers.append(
-            tag("img", src=pixels.marks(places, adjacency, rows, columns), alt=points.name)
+            tag(
+                "img",
+                src=pixels.marks(places, adjacency, rows, columns, bold=thumbnail),
+                alt=points.name,
+            )
         )
 
     aspect = min(max((columns.stop - columns.start) / (rows.stop - rows.start), 1 / 8), 8)

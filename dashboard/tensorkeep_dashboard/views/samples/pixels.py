@@ -50,7 +50,9 @@ def cover(values: Values) -> Rgba:
     """A mask with a colour for each label and none for 0, or a heat map that fades with value."""
     known = np.nan_to_num(values)
     if (known == np.round(known)).all():
-        rgba = _palette("turbo")[(230 + (np.abs(known) % 2**20 - 1) * 79).astype(int) % 216 + 20]
+        rgba: Rgba = _palette("turbo")[
+            (230 + (np.abs(known) % 2**20 - 1) * 79).astype(int) % 216 + 20
+        ]
         rgba[known == 0] = 0
         return rgba
     levels = _levels(values, float(np.nanmin(values)), float(np.nanmax(values)))
@@ -69,19 +71,21 @@ def png(rgba: Rgba) -> str:
     return _data_uri("image/png", file.getvalue())
 
 
-def marks(points: Values, adjacency: Values | None, rows: range, columns: range) -> str:
+def marks(
+    points: Values, adjacency: Values | None, rows: range, columns: range, *, bold: bool
+) -> str:
     """An SVG of points, given as (row, column), and of lines between the adjacent ones."""
     known = ~np.isnan(points).any(axis=1)
     # A pixel's coordinate is its centre.
     spots = [f"{column + 0.5:g} {row + 0.5:g}" for row, column in points.tolist()]
     lines = ""
     if adjacency is not None:
-        linked = (np.nan_to_num(adjacency) != 0) & known & known[:, None]
+        linked = (np.nan_to_num(adjacency) != 0) & known & np.expand_dims(known, 1)
         pairs = np.argwhere(np.triu(linked | linked.T, 1))[:MAX_POINTS]
         lines = "".join(f"M{spots[a]}L{spots[b]}" for a, b in pairs)
     dots = "".join(f"M{spots[i]}h0" for i in np.flatnonzero(known))
     width, height = columns.stop - columns.start, rows.stop - rows.start
-    unit = max(width, height) / 300
+    unit = max(width, height) / (120 if bold else 280)
     strokes = ((lines, "#2de2c5", 1.2), (dots, "#101420", 6.5), (dots, "#5ef2ff", 4.5))
     svg = (
         '<svg xmlns="http://www.w3.org/2000/svg" preserveAspectRatio="none" stroke-linecap="round"'
@@ -99,11 +103,15 @@ def _levels(values: Values, low: float, high: float) -> NDArray[np.uint8]:
         return np.where(values > low, 255, np.where(values == low, 128, 0)).astype(np.uint8)
     # Halved, so that the widest range of floats does not overflow.
     unit = (values / 2 - low / 2) / (high / 2 - low / 2)
-    return np.rint(np.nan_to_num(unit).clip(0, 1) * 255).astype(np.uint8)
+    return _bytes(np.nan_to_num(unit).clip(0, 1))
 
 
 def _palette(name: str) -> Rgba:
-    return np.rint(colormaps[name](np.arange(256)) * 255).astype(np.uint8)
+    return _bytes(colormaps[name](np.arange(256)))
+
+
+def _bytes(fractions: Values) -> NDArray[np.uint8]:
+    return np.asarray(np.rint(fractions * 255), np.uint8)
 
 
 def _data_uri(kind: str, content: bytes) -> str:

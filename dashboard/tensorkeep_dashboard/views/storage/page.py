@@ -10,7 +10,7 @@ from tensorkeep_dashboard.views.storage import policy, removals, space
 
 
 def render(context: Context) -> None:
-    runs = records.all_runs(context)
+    runs = context.runs()
     if not runs:
         records.show_first_steps(context)
         return

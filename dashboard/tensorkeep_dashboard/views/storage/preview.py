@@ -13,10 +13,11 @@ from tensorkeep_dashboard.components.markup import Tone, callout, chip, note, ta
 _PAGE = 50
 _RUNS = 10
 _WARNINGS = 3
+_CROSS = "path://M2 0L5 3L8 0L10 2L7 5L10 8L8 10L5 7L2 10L0 8L3 5L0 2Z"
 _FATES: dict[str, tuple[Tone, str, str]] = {
     "stays": ("good", theme.GOOD, "circle"),
     "slimmed": ("warn", theme.WARN, "diamond"),
-    "goes": ("bad", theme.BAD, "emptyCircle"),
+    "goes": ("bad", theme.BAD, _CROSS),
 }
 
 
