@@ -6,8 +6,10 @@ import secrets
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -32,6 +34,36 @@ def answers(url):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5).close()
         return True
     return False
+
+
+@contextmanager
+def spoiling(port, spoil):
+    """A proxy's port. All that the server sends goes through `spoil`; None hangs up."""
+
+    def pump(source, sink, change):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and (data := change(data)):
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as server:
+                for each in (server, self.request):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(
+                    target=pump, args=(self.request, server, bytes), daemon=True
+                ).start()
+                pump(server, self.request, spoil)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield proxy.server_address[1]
+        finally:
+            proxy.shutdown()
 
 
 class Postgres:
@@ -116,6 +148,15 @@ def postgres_server(*, durable=False):
             server.stop()
 
 
+def seaweed_ports(ports, folder):
+    """The options that put everything SeaweedFS listens on at these eight ports, or in `folder`."""
+    parts = ("master", "volume", "filer", "s3")
+    options = [f"-{part}.{kind}" for part in parts for kind in ("port", "port.grpc")]
+    return [f"{option}={port}" for option, port in zip(options, ports, strict=True)] + [
+        f"-{part}.localSocket={folder / part}.sock" for part in ("filer", "s3")
+    ]
+
+
 class S3:
     def __init__(self, weed, folder):
         self.weed, self.folder = weed, folder
@@ -136,19 +177,12 @@ class S3:
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
 
     def start(self):
-        parts = [
-            f"{part}.{port}"
-            for part in ("master", "volume", "filer", "s3")
-            for port in ("port", "port.grpc")
-        ]
         command = [
             *(self.weed, "server", f"-dir={self.folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
             *("-s3", f"-s3.config={self.folder / 's3.json'}", "-s3.port.iceberg=0"),
             *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
             *("-volume.max=32", "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"),
-            f"-filer.localSocket={self.folder / 'filer.sock'}",
-            f"-s3.localSocket={self.folder / 's3.sock'}",
-            *(f"-{part}={port}" for part, port in zip(parts, self._ports, strict=True)),
+            *seaweed_ports(self._ports, self.folder),
         ]
         # A master that has just started waits 15 s before it adds a second volume.
         environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}

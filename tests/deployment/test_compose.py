@@ -1,0 +1,103 @@
+"""The compose file: what it declares, and its commands at work together."""
+
+import json
+import subprocess
+import sys
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load
+
+import tensorkeep as tk
+from tests.deployment.stack import DOCKER, Stack, configuration, filled_in
+from tests.remote.serving import bearer
+from tests.support import eventually
+
+SCORING = """
+import torch
+def model(config): return torch.nn.Linear(config.width, 1, bias=False)
+def score(model, device): return {"error": abs(model.weight.mean().item() - 2)}
+"""
+
+
+@pytest.mark.parametrize("name", filled_in())
+def test_no_secret_or_address_has_a_default(tmp_path, name):
+    variables = filled_in()
+    del variables[name]
+    refused = configuration(tmp_path, variables)
+    assert refused.returncode
+    assert name in refused.stderr
+
+
+def test_services_have_health_checks_volumes_and_one_address(tmp_path):
+    variables = filled_in() | {"ADDRESS": "127.0.0.9"}
+    services = json.loads(configuration(tmp_path, variables).stdout)["services"]
+    lasting = {name for name, each in services.items() if each.get("restart") == "unless-stopped"}
+    assert lasting == {"postgres", "s3", "mlflow", "server", "scheduler", "dashboard"}
+    assert all(services[name]["healthcheck"] and services[name]["volumes"] for name in lasting)
+    ports = [port for each in services.values() for port in each.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.9"}
+    users = [
+        line for line in (DOCKER / "Dockerfile").read_text().splitlines() if line[:4] == "USER"
+    ]
+    assert users == ["USER 10001"]
+
+
+@pytest.fixture
+def stack(tmp_path_factory, postgres, postgres_url):
+    variables = filled_in() | {"SCHEDULE_EVERY": "2s"}
+    services = Stack(tmp_path_factory.mktemp("up"), postgres, postgres_url, variables)
+    try:
+        services.up()
+        yield services
+    finally:
+        services.down()
+
+
+@pytest.mark.timeout(600)
+def test_a_team_trains_evaluates_over_http_and_prunes_on_schedule(
+    stack, monkeypatch, cli, tmp_path
+):
+    for name, value in stack.environment("server").items():
+        if name.startswith(("AWS_", "TENSORKEEP_")):
+            monkeypatch.setenv(name, value)
+    registry = tk.Registry()
+    with registry.start_run("vision/net", config={"width": 8192}) as run:
+        for step in range(1, 5):
+            run.log({"loss": 1 / step}, step=step)
+            run.save({"module.weight": torch.full([1, 8192], float(step))}, step=step)
+
+    server = f"http://127.0.0.1:{stack.ports[8000]}"
+    made = cli(registry, "token", "create", "gpu-1", "--scope", "evaluate", "--project", "vision")
+    (tmp_path / "scoring.py").write_text(SCORING)
+    command = ["eval", "vision/net", "--watch", "--model", "scoring:model", "--fn", "scoring:score"]
+    only = {"TENSORKEEP_URL": server, "TENSORKEEP_TOKEN": made.out, "HOME": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-m", "tensorkeep", *command], env=only, cwd=tmp_path, check=True
+    )
+    assert [c.metrics["error"] for c in registry.checkpoints("vision/net")] == [1, 0, 1, 2]
+
+    registry.promote("vision/net@1", "detector", alias="prod")
+    registry.set_policy("vision/", tk.Keep(last=1, best="error:min"))
+    eventually(lambda: [c.step for c in registry.checkpoints("vision/net")] == [1, 2, 4], 120)
+    assert eventually(lambda: registry.status().last_pass).failures == []
+
+    def weights(ref, token):
+        where = f"{server}/v1/weights"
+        return httpx.get(where, params={"ref": ref}, headers=bearer(token.strip()), timeout=120)
+
+    assert load(weights("models:/detector@prod", made.out).content)["weight"].mean() == 1
+    other = cli(registry, "token", "create", "other", "--project", "speech").out
+    answers = {
+        weights(ref, other).text.replace(ref, "REF")
+        for ref in ("models:/detector@prod", "models:/detector@no", "models:/nothing/1")
+    }
+    assert [json.loads(each)["error"] for each in answers] == ["NotFoundError"]
+
+    assert httpx.get(f"http://127.0.0.1:{stack.ports[8333]}/checkpoints").status_code == 403
+    assert not httpx.get(f"http://127.0.0.1:{stack.ports[8501]}/_stcore/host-config").is_success
+    # As at the next `up`.
+    for name in ("bucket", "migrate"):
+        stack.wait(name, stack.start(name))
+    assert registry.verify().ok

@@ -1,0 +1,106 @@
+"""The local cache of remote blocks."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tensorkeep as tk
+from tensorkeep.settings import cache_folder
+from tensorkeep.store.cache import Cache
+from tensorkeep.store.packs import BLOCK, Wanted
+from tests.states import flip_a_bit
+
+SIZE = 100_000
+
+
+def content(blob, start, size):
+    return (f"{blob}:{start};".encode() * size)[:size]
+
+
+def read(blob, size=SIZE, start=0, origin="here"):
+    """The starts of the blocks that had to be fetched."""
+    fetched, into = [], bytearray(size)
+
+    def fetch(blocks):
+        for block in blocks:
+            fetched.append(block.start)
+            block.into[:] = content(block.blob, block.start, len(block.into))
+
+    Cache(origin).read([Wanted(blob, start, memoryview(into))], fetch)
+    blocks = range(0, size, BLOCK)
+    assert into == b"".join(content(blob, start + at, min(BLOCK, size - at)) for at in blocks)
+    return fetched
+
+
+def files():
+    return [path for path in cache_folder().glob("blocks/*") if path.name != "size"]
+
+
+def test_only_the_blocks_that_are_absent_are_fetched():
+    assert read("a", BLOCK, start=BLOCK) == [BLOCK]
+    assert read("a", 2 * BLOCK + 5) == [0, 2 * BLOCK]
+    assert read("a", 2 * BLOCK + 5) == []
+
+
+def test_one_origin_does_not_serve_another():
+    assert (read("a"), read("a", origin="there")) == ([0], [0])
+
+
+@pytest.mark.parametrize("spoil", [flip_a_bit, lambda path: os.truncate(path, 50), os.unlink])
+def test_a_spoiled_file_is_fetched_again_and_mended(spoil):
+    read("a")
+    spoil(*files())
+    assert (read("a"), read("a")) == ([0], [])
+
+
+def test_the_least_recently_used_goes_first(monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0.00035")
+    for blob in "abc":
+        read(blob)
+    for path in files():
+        os.utime(path, (1, {b"a": 1, b"b": 2, b"c": 3}[path.read_bytes()[:1]]))
+    read("a")
+    read("d")
+    assert [read(blob) for blob in "acdb"] == [[], [], [], [0]]
+
+
+@pytest.mark.parametrize("gigabytes", ["0", "0.00001"])
+def test_what_cannot_fit_is_read_but_not_kept(monkeypatch, gigabytes):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", gigabytes)
+    assert (read("a"), read("a"), files()) == ([0], [0], [])
+
+
+def test_a_size_that_is_no_number_is_explained(monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "lots")
+    with pytest.raises(tk.InvalidInputError, match="set a number such as 50"):
+        read("a")
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(monkeypatch, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TENSORKEEP_CACHE", str(tmp_path / "file"))
+    assert read("a") == [0]
+    assert "Cannot write the cache" in caplog.text
+
+
+def test_processes_that_evict_each_others_blocks_all_read_right_within_the_bound(monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0.001")
+    script = f"""if True:
+        import random, sys
+        from tensorkeep.store.cache import Cache
+        from tensorkeep.store.packs import Wanted
+
+        def fetch(blocks):
+            for block in blocks:
+                block.into[:] = block.blob.encode() * {SIZE // 2}
+
+        for blob in map(str, random.Random(sys.argv[1]).choices(range(10, 30), k=500)):
+            into = bytearray({SIZE})
+            Cache("here").read([Wanted(blob, 0, memoryview(into))], fetch)
+            assert into == blob.encode() * {SIZE // 2}"""
+    command = [sys.executable, "-c", script]
+    readers = [subprocess.Popen([*command, seed], stderr=subprocess.PIPE) for seed in "1234"]
+    assert [(each.communicate()[1], each.returncode) for each in readers] == [(b"", 0)] * 4
+    assert 0 < sum(path.stat().st_size for path in files()) <= 1_000_000
