@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.tracking import uris
+from tensorkeep.vault import sqlite_uris
 from tests.support import eventually
 
 
@@ -19,7 +19,7 @@ def empty_database(tmp_path_factory):
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     path = tmp_path_factory.mktemp("mlflow") / "empty.db"
-    SqlAlchemyStore(uris.of_sqlite(path), "mlflow-artifacts:/").engine.dispose()
+    SqlAlchemyStore(sqlite_uris.of_sqlite(path), "mlflow-artifacts:/").engine.dispose()
     return path
 
 
@@ -28,7 +28,7 @@ def embedded_database(tmp_path_factory):
     from tensorkeep.tracking.connection import connect
 
     path = tmp_path_factory.mktemp("embedded") / "mlflow.db"
-    connect(uris.of_sqlite(path), path)
+    connect(sqlite_uris.of_sqlite(path), path)
     return path
 
 
@@ -52,7 +52,7 @@ class InProcess:
 
         self.folder = folder
         self.registry = tk.Registry(folder, mlflow=False)
-        self.uri = uris.of_sqlite(folder / "mlflow.db")
+        self.uri = sqlite_uris.of_sqlite(folder / "mlflow.db")
         self.client = use_mlflow(self.uri)
         self.service = Service(str(folder), self.uri)
 
@@ -100,7 +100,7 @@ class Server:
     def start(self):
         command = [sys.executable, "-m", "mlflow", "server", "--workers", "1"]
         command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        command += ["--backend-store-uri", uris.of_sqlite(self.folder / "server.db")]
+        command += ["--backend-store-uri", sqlite_uris.of_sqlite(self.folder / "server.db")]
         command += ["--artifacts-destination", str(self.folder / "files")]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.tracking import uris
+from tensorkeep.vault import sqlite_uris
 from tests.support import eventually
 
 TRAIN = """
@@ -116,7 +116,9 @@ def test_an_active_run_in_another_mlflow_is_used_and_asked(
     mirrored, embedded_database, tmp_path, use_mlflow
 ):
     mirrored.start_run("settles on the embedded one").close()
-    client = use_mlflow(uris.of_sqlite(shutil.copy(embedded_database, tmp_path / "other.db")))
+    client = use_mlflow(
+        sqlite_uris.of_sqlite(shutil.copy(embedded_database, tmp_path / "other.db"))
+    )
     with mlflow.start_run() as mine, mirrored.start_run("elsewhere") as run:
         for step in (1, 2, 3):
             run.save(weights(step), step=step)

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 import tensorkeep as tk
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.tracking import uris, versions
+from tensorkeep.tracking import versions
 from tensorkeep.tracking.service import Service
+from tensorkeep.vault import sqlite_uris
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_versions_are_found_beyond_the_first_page_and_after_it_was_read(local, s
 def test_a_postgres_registry_is_mirrored_and_served(
     postgres_url, embedded_database, use_mlflow, tmp_path, monkeypatch
 ):
-    uri = uris.of_sqlite(shutil.copy(embedded_database, tmp_path))
+    uri = sqlite_uris.of_sqlite(shutil.copy(embedded_database, tmp_path))
     client, service = use_mlflow(uri), Service(postgres_url, uri)
     registry = tk.Registry(postgres_url, store=tmp_path / "bytes", mlflow=False)
     with registry.start_run("r") as run:

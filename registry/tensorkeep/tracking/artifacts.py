@@ -23,6 +23,7 @@ import tensorkeep
 from tensorkeep.errors import ConflictError, NotFoundError, TensorkeepError, UnavailableError
 from tensorkeep.tracking import names, uris
 from tensorkeep.tracking.connection import model_tags
+from tensorkeep.vault import sqlite_uris
 
 WEIGHTS = "model.safetensors"
 
@@ -70,7 +71,7 @@ class Repository(ArtifactRepository):
     @cached_property
     def _folder(self) -> Path | None:
         """Where the database lies now, which for a moved registry is not what the URIs say."""
-        database = uris.sqlite_file(self._tracking)
+        database = sqlite_uris.sqlite_file(self._tracking)
         return database.absolute().parent if database else None
 
     @cached_property

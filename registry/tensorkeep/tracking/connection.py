@@ -10,13 +10,14 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from tensorkeep.tracking import uris
+from tensorkeep.vault import sqlite_uris
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def connect(uri: str, embedded: Path | None) -> MlflowClient:
-    if embedded is None or uris.sqlite_file(uri) != embedded:
+    if embedded is None or sqlite_uris.sqlite_file(uri) != embedded:
         return MlflowClient(uri)
     if not embedded.exists():
         _create(embedded)
@@ -36,7 +37,7 @@ def _create(path: Path) -> None:
                 draft.unlink(missing_ok=True)
                 Path(f"{draft}-journal").unlink(missing_ok=True)
                 files = uris.of_files(str(path.parent / uris.EMBEDDED_ARTIFACTS), "", embedded=True)
-                SqlAlchemyStore(uris.of_sqlite(draft), files).engine.dispose()
+                SqlAlchemyStore(sqlite_uris.of_sqlite(draft), files).engine.dispose()
                 if path.exists():  # A plain MLflow client has made its own meanwhile.
                     draft.unlink()
                 else:

@@ -13,8 +13,9 @@ from tensorkeep.catalog import outbox
 from tensorkeep.errors import InvalidInputError, NotFoundError, TensorkeepError, UnavailableError
 from tensorkeep.maintenance.protection import NO_ANSWER
 from tensorkeep.records import Checkpoint, ModelVersion, SyncReport
-from tensorkeep.tracking import names, uris
+from tensorkeep.tracking import names
 from tensorkeep.tracking.link import Link
+from tensorkeep.vault import sqlite_uris
 from tensorkeep.vault.vault import MLFLOW_FILE, Vault
 
 log = logging.getLogger("tensorkeep")
@@ -31,7 +32,7 @@ def active_run() -> tuple[str, str] | None:
     mlflow = sys.modules.get("mlflow")
     if mlflow is None or not hasattr(mlflow, "active_run") or (run := mlflow.active_run()) is None:
         return None
-    return uris.anchored(mlflow.get_tracking_uri()), run.info.run_id
+    return sqlite_uris.anchored(mlflow.get_tracking_uri()), run.info.run_id
 
 
 class Mirror:
@@ -115,7 +116,7 @@ class Mirror:
     def _call(self, home: str, uri: str, name: str, *arguments: Any, limit: float | None) -> Any:
         """Call the worker about the MLflow at `uri`. With no `limit`, a user asked for this."""
         patience = _COMMAND_PATIENCE
-        if limit is not None and uris.sqlite_file(uri) is None:
+        if limit is not None and sqlite_uris.sqlite_file(uri) is None:
             patience = _UNREACHABLE_SECONDS
         try:
             result = self._link.call(home, [name, uri, *arguments], patience, limit)
@@ -127,7 +128,7 @@ class Mirror:
         return result
 
     def _is_unmade(self, uri: str) -> bool:
-        path, folder = uris.sqlite_file(uri), self._vault.folder
+        path, folder = sqlite_uris.sqlite_file(uri), self._vault.folder
         return bool(path and folder and path == folder / MLFLOW_FILE and not path.exists())
 
     def _refuse(self, action: str) -> str:

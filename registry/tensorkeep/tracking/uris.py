@@ -1,7 +1,6 @@
-"""The `tensorkeep://` URIs that MLflow holds, and what tensorkeep reads out of tracking URIs."""
+"""The `tensorkeep://` URIs that MLflow holds."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -12,8 +11,6 @@ URI_TAG = "tensorkeep.uri"
 RUN_TAG = "tensorkeep.run"
 EMBEDDED_ARTIFACTS = "mlflow-artifacts"
 MODEL_ID = re.compile(r"\bm-[0-9a-f]{32}\b")
-
-_SQLITE = "sqlite:///"
 
 
 class Pointer(NamedTuple):
@@ -48,22 +45,6 @@ def of_files(root: str, name: str, *, embedded: bool = False) -> str:
 def field(uri: str, name: str) -> str:
     fields = dict(pair.partition("=")[::2] for pair in urlsplit(uri).query.split("&"))
     return unquote(fields.get(name, "").replace("*", ""))
-
-
-def sqlite_file(tracking_uri: str | None) -> Path | None:
-    if not tracking_uri or not tracking_uri.startswith(_SQLITE):
-        return None
-    return Path(unquote(tracking_uri.removeprefix(_SQLITE).partition("?")[0]))
-
-
-def of_sqlite(path: Path) -> str:
-    return _SQLITE + str(path).replace("%", "%25").replace("?", "%3F")
-
-
-def anchored(tracking_uri: str) -> str:
-    """The URI as it must be spelled to mean the same from another working directory."""
-    path = sqlite_file(tracking_uri)
-    return of_sqlite(path.absolute()) if path and not path.is_absolute() else tracking_uri
 
 
 def _quoted(text: str) -> str:

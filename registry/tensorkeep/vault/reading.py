@@ -114,6 +114,7 @@ def read_blobs(vault: Vault, wanted: Sequence[Wanted]) -> None:
         except DamagedBlobError as error:
             located = vault.query(lambda tx: blobs.locate(tx, ids))
             if located.get(error.blob.id) == error.blob:
+                vault.check_vouched()
                 note_damage(vault, error.blob)
                 raise
 
