@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Where .ci/run puts the servers that Debian lacks.
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: install demo test lint stress bench
@@ -9,7 +11,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[postgres,s3,server,lightning,transformers,dev]'
 	@touch $@
 
 demo: install
@@ -30,3 +32,7 @@ stress: install
 bench: install
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.dashboard
+	$(BIN)/python -m benchmarks.deployment
+	$(BIN)/python -m benchmarks.distributed
