@@ -10,6 +10,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep as tk
 from tensorkeep.api.reading import reading
@@ -138,6 +140,28 @@ def boxes(grid, layouts, fill):
     }
 
 
+def resume_tensor_parallelism_inside_fsdp(folder):
+    def build(seed):
+        torch.manual_seed(seed)
+        grid = mesh(2, 2, names=("data", "tensor"))
+        model = nn.Sequential(nn.Linear(101, 12), nn.Linear(12, 8))
+        parallelize_module(model, grid["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        return state_of(fully_shard(model, mesh=grid["data"]))
+
+    first, second = build(0), build(1)
+    train(first)
+    with start(folder) as run:
+        run.save(first, step=1)
+        run.restore(second)
+    assert_equal(snapshot(second), snapshot(first))
+    return snapshot(first)["model"]
+
+
+def test_tensor_parallelism_inside_fsdp_resumes_and_reads_whole(tmp_path):
+    expected, *_ = launch(4, resume_tensor_parallelism_inside_fsdp, tmp_path)
+    assert_equal(tk.Registry(tmp_path).weights("run"), expected)
+
+
 def save_boxes(folder):
     layouts = list(itertools.product(PLACEMENTS, repeat=2))
     with start(folder) as run:
@@ -243,6 +267,10 @@ def try_unusable(folder):
         sums = DTensor.from_local(torch.ones(2), mesh(), [Partial()])
         with pytest.raises(tk.InvalidInputError, match=r"\['sums'\] is a DTensor of partial"):
             run.save({"sums": sums}, step=0)
+        striped = [_StridedShard(0, split_factor=2)]
+        stripes = DTensor.from_local(torch.ones(4), mesh(), striped, shape=(8,), stride=(1,))
+        with pytest.raises(tk.InvalidInputError, match="overlap or leave gaps"):
+            run.save({"stripes": stripes}, step=0, background=False)
         other = fully_shard(nn.Sequential(nn.Linear(101, 100)), mesh=mesh())
         before = whole(other.state_dict())
         with pytest.raises(tk.MismatchError, match=r"0.weight: \(101, 101\) saved, \(100, 101\)"):
@@ -252,3 +280,32 @@ def try_unusable(folder):
 
 def test_what_cannot_be_used_is_refused_and_one_rank_alone_never_waits(tmp_path):
     launch(2, try_unusable, tmp_path)
+
+
+def save_three_times(registry):
+    state, expected = state_of(sharded(0)), []
+    keep = tk.Keep(last=3, optimizer_last=2)
+    with registry.start_run("run", keep=keep, distributed=True) as run:
+        for step in range(3):
+            train(state)
+            run.save(state, step=step)
+            expected.append(snapshot(state))
+    return expected
+
+
+def restore_step_1(registry):
+    state = state_of(sharded(1))
+    with registry.start_run("resumed", distributed=True) as run:
+        with pytest.raises(tk.MismatchError, match="slimmed"):
+            run.restore(state, "run@0")
+        run.restore(state, "run@1")
+    return snapshot(state)
+
+
+def test_shards_in_postgres_and_s3_survive_slimming_and_compaction(team_registry):
+    expected, _ = launch(2, save_three_times, team_registry)
+    team_registry.compact()
+    team_registry.gc(empty_trash=True)
+    assert team_registry.verify().ok
+    assert_equal(team_registry.weights("run@0"), expected[0]["model"])
+    assert_equal(launch(3, restore_step_1, team_registry)[2], expected[1])

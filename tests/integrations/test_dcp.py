@@ -3,6 +3,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tensorkeep as tk
@@ -38,6 +40,9 @@ def save(folder):
         writer = RegistryWriter(run, step=1, metrics={"loss": 0.5})
         dcp.save(for_dcp(state, seen=[1, ("a", None)]), storage_writer=writer)
         stage = {f"stage_{dist.get_rank()}": {"weight": torch.full((2,), dist.get_rank())}}
+        old = sharded_tensor.ones(ChunkShardingSpec(1, ["rank:0/cpu", "rank:1/cpu"]), 2, 3)
+        old.local_tensor().mul_(dist.get_rank())
+        dcp.save({"old": old}, storage_writer=RegistryWriter(run, step=3))
         dcp.async_save(stage, storage_writer=RegistryWriter(run, step=2)).result()
     with start(folder, "alone", distributed=False, resume=False) as run:
         with pytest.raises(dcp.CheckpointException, match="distributed=True"):
@@ -76,6 +81,10 @@ def test_dcp_save_makes_an_ordinary_checkpoint(saved):
 def test_ranks_may_save_different_keys_asynchronously(saved):
     expected = {f"stage_{rank}": {"weight": torch.tensor([rank, rank])} for rank in (0, 1)}
     assert_equal(tk.Registry(saved[0]).load("run@2"), expected)
+
+
+def test_a_sharded_tensor_of_the_older_kind_comes_back_whole(saved):
+    assert tk.Registry(saved[0]).load("run@3")["old"].tolist() == [[0, 0, 1], [0, 0, 1]]
 
 
 def test_dcp_load_reshards(saved):

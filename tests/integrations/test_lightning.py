@@ -118,7 +118,7 @@ def test_resuming_at_the_end_of_an_epoch_is_exact(registry, options):
 
 def test_a_reference_or_a_file_starts_a_new_run_from_there(registry, tmp_path):
     fit(RegistryCheckpoint(registry, "run"), ModelCheckpoint(tmp_path, "file"), max_epochs=2)
-    fit(RegistryCheckpoint(registry, "run"), ckpt_path="run@4", max_epochs=2)
+    fit(RegistryCheckpoint(registry, "run"), ckpt_path=registry.get("run@4"), max_epochs=2)
     assert steps(registry, "run_1") == [8]
     assert_equal(registry.weights("run_1"), registry.weights("run"))
     registry.export("run@4", tmp_path / "a.ckpt")

@@ -8,10 +8,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.planner import LoadItemType
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    SavePlan,
+    SavePlanner,
+)
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from tensorkeep.api.distributed import save_shares
@@ -50,7 +61,7 @@ def _refuse_id(checkpoint_id: object) -> None:
         )
 
 
-class RegistryWriter(dcp.StorageWriter):
+class RegistryWriter(StorageWriter):
     """For one `dcp.save` or `dcp.async_save`, after which `checkpoint` is what it made."""
 
     def __init__(self, run: Run, *, step: int, metrics: Mapping[str, Any] | None = None) -> None:
@@ -67,10 +78,10 @@ class RegistryWriter(dcp.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if len(plans) != self._run._team.size:
             raise InvalidInputError(
                 f"{len(plans)} ranks take part in this save, but the run has "
@@ -79,7 +90,7 @@ class RegistryWriter(dcp.StorageWriter):
             )
         return plans
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         # This commits too: `finish` runs on one rank only, and each must hear the outcome.
         capture = partial(_capture, plan, planner)
         self.checkpoint = save_shares(
@@ -89,11 +100,11 @@ class RegistryWriter(dcp.StorageWriter):
             [WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]
         )
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         pass
 
 
-def _capture(plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Captured:
+def _capture(plan: SavePlan, planner: SavePlanner) -> Captured:
     """The tree of this share is the paths that the rank knows, and the nodes that it writes."""
     paths: dict[str, Where] = plan.planner_data or {}
     optimizers = {
@@ -173,21 +184,21 @@ def _flattened(stored: Stored) -> dict[str, tuple[Where, Node]]:
     return {".".join(map(str, path)): (path, node) for path, node in leaves}
 
 
-def _metadata(stored: Stored) -> dcp.Metadata:
-    described: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
+def _metadata(stored: Stored) -> Metadata:
+    described: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
     leaves = _flattened(stored)
     for name, (_, node) in leaves.items():
-        described[name] = dcp.BytesStorageMetadata()
+        described[name] = BytesStorageMetadata()
         if entries.is_tensor(node):
             saved = stored.manifest.tensors[node["index"]]
             size = torch.Size(saved.shape)
-            whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             properties = TensorProperties(dtype_named(saved.dtype))
-            described[name] = dcp.TensorStorageMetadata(properties, size, [whole])
-    return dcp.Metadata(described, {name: path for name, (path, _) in leaves.items()})
+            described[name] = TensorStorageMetadata(properties, size, [whole])
+    return Metadata(described, {name: path for name, (path, _) in leaves.items()})
 
 
-def _read(plan: dcp.LoadPlan, planner: dcp.LoadPlanner, stored: Stored) -> None:
+def _read(plan: LoadPlan, planner: LoadPlanner, stored: Stored) -> None:
     cropped, leaves = Cropped.of(stored), _flattened(stored)
     tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
     others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
@@ -207,7 +218,7 @@ def _read(plan: dcp.LoadPlan, planner: dcp.LoadPlanner, stored: Stored) -> None:
         planner.load_bytes(item, buffer)
 
 
-class RegistryReader(dcp.StorageReader):
+class RegistryReader(StorageReader):
     """For `dcp.load`, of any checkpoint in the registry. `checkpoint` is what `ref` names."""
 
     def __init__(self, registry: Registry, ref: str | Checkpoint) -> None:
@@ -223,18 +234,18 @@ class RegistryReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._metadata
 
     def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         pass
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return replace(plan, storage_data=self.checkpoint.ref)
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len(refs := {plan.storage_data for plan in plans}) > 1:
             raise ConflictError(
                 f"The ranks would load different checkpoints: {', '.join(sorted(refs))}. Name a "
@@ -242,6 +253,6 @@ class RegistryReader(dcp.StorageReader):
             )
         return plans
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         reading(self._source, self.checkpoint.ref, partial(_read, plan, planner))
         return _done(None)

@@ -22,7 +22,7 @@ from tensorkeep.integrations.frameworks import WantedRun, from_every_rank, numbe
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import DEFAULT_PROJECT, parse_run
 from tensorkeep.retention.policy import Keep
-from tensorkeep.tracking import uris
+from tensorkeep.vault.sqlite_uris import anchored
 from tensorkeep.weights.capture import capture
 from tensorkeep.weights.signature import Signature
 from tensorkeep.weights.stateful import RandomState
@@ -87,7 +87,7 @@ class RegistryCheckpoint(ModelCheckpoint):
         files = files.files if isinstance(files, _IO) else files
         strategy.checkpoint_io = _IO(files, self._store, partial(self._load, trainer))
         self._evaluated = self._random = None
-        if stage == "fit" and not trainer.fast_dev_run:
+        if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._start(trainer, pl_module)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -105,7 +105,7 @@ class RegistryCheckpoint(ModelCheckpoint):
         self._wanted.target, self._wanted.resume = trainer.strategy.broadcast(target), True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.ckpt_path or trainer.global_step or trainer.fast_dev_run:
+        if trainer.ckpt_path or trainer.global_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         if latest := trainer.strategy.broadcast(self._wanted.latest()):
             # Lightning restores the loops and optimizers next, as for a `ckpt_path`.
@@ -239,7 +239,7 @@ def _storable(value: Any) -> Any:
 def _mlflow_run(loggers: list[Logger]) -> tuple[str, str] | None:
     for logger in loggers:
         if isinstance(logger, MLFlowLogger) and logger._tracking_uri and logger.run_id:
-            return uris.anchored(logger._tracking_uri), logger.run_id
+            return anchored(logger._tracking_uri), logger.run_id
     return None
 
 

@@ -104,7 +104,7 @@ class Capturer(tree.Encoder):
                 f"{tree.describe(where)} is a NumPy array of objects or with a mask, which cannot "
                 "be saved without pickle. Convert it with .tolist()."
             )
-        flat = np.require(np.asarray(value), requirements="CW").reshape(-1)
+        flat = np.require(np.asarray(value), requirements=["C", "W"]).reshape(-1)
         raw = torch.from_numpy(flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8))
         dtype = tree.encode(np.lib.format.dtype_to_descr(value.dtype))
         shape = list(value.shape)

@@ -1,6 +1,5 @@
 """Reading boxes out of stored tensors, whatever the pieces that they were saved in."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -28,7 +27,7 @@ class Cropped(Stored):
         if box[1] == whole.shape:
             return index
         pieces = [Piece(p.blob, p.offset) for p in whole.pieces if (p.start, p.shape) == box]
-        if not pieces and math.prod(shape):
+        if not pieces and all(shape):
             self._boxes[len(tensors)] = index, box[0]
             pieces = whole.pieces
         tensors.append(whole._replace(shape=box[1], memory_format=None, pieces=pieces))

@@ -100,12 +100,11 @@ def _refuse_flat_parameters(module: nn.Module, where: Where) -> None:
     if any(type(each).__name__ == "FullyShardedDataParallel" for each in module.modules()):
         raise InvalidInputError(
             f"{tree.describe(where)} is wrapped in FullyShardedDataParallel, whose shards do not "
-            "say where they belong. Use fully_shard, or save the dicts from "
-            "torch.distributed.checkpoint.state_dict.get_state_dict."
+            "say where they belong. Use fully_shard, or dcp.save with tensorkeep.integrations.dcp."
         )
 
 
-def _replicated(node: Node, capturer: Capturer) -> Iterator[int]:
+def _replicated(node: Node, capturer: ShardCapturer) -> Iterator[int]:
     """The tensors of modules, optimizers and state dicts, which every rank is taken to share."""
 
     def is_weight(index: int) -> bool:
