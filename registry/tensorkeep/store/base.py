@@ -5,6 +5,9 @@ from typing import Protocol
 
 from tensorkeep.errors import CorruptError
 
+PAGE = 4096
+"""Memory and offsets that are multiples of this can be written without a copy."""
+
 
 class MissingFileError(CorruptError):
     """A file that should be in the store is not."""

@@ -1,5 +1,6 @@
 """A store in a folder."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -10,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensorkeep.errors import CorruptError, UnavailableError
-from tensorkeep.store.base import MissingFileError
+from tensorkeep.store.base import PAGE, MissingFileError
 
-_BUFFER = 2 << 20
+_BUFFER = 1 << 20
 
 
 @contextmanager
@@ -53,17 +54,15 @@ def make_directory(path: Path) -> None:
         fsync_directory(path.parent)
 
 
-def _copy(into: memoryview, data: memoryview) -> None:
-    """Unlike an assignment between views, NumPy's copy lets other threads run meanwhile."""
-    import numpy as np
-
-    np.copyto(np.frombuffer(into, np.uint8), np.frombuffer(data, np.uint8))
+def _is_aligned(data: memoryview) -> bool:
+    return not data.readonly and ctypes.addressof(ctypes.c_char.from_buffer(data)) % PAGE == 0
 
 
 class _Upload:
-    """Whole buffers go around the page cache where the file system allows it.
+    """Whole pages go around the page cache where the file system allows it.
 
-    That takes a tenth of the CPU, which training wants, and evicts none of its cached data.
+    That takes a fraction of the CPU, which training wants, and evicts none of its cached data.
+    Long stretches of aligned memory are written as they lie; the rest is gathered in a buffer.
     """
 
     def __init__(self, path: Path) -> None:
@@ -73,21 +72,32 @@ class _Upload:
         self._used = 0
         with explained("write", path):
             make_directory(path.parent)
-            # Page-aligned, as direct I/O needs; and shared, which makes that safe during a fork.
             self._buffer = memoryview(mmap.mmap(-1, _BUFFER))
             self._file = self._partial.open("xb", buffering=0)
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
-        while rest:
-            count = min(len(rest), _BUFFER - self._used)
-            _copy(self._buffer[self._used : self._used + count], rest[:count])
-            self._used, rest = self._used + count, rest[count:]
-            if self._used == _BUFFER:
-                if self._direct is None:
-                    self._set_direct(True)
-                with explained("write", self._path):
-                    self._drain()
+        with explained("write", self._path):
+            if len(rest) >= _BUFFER and self._used % PAGE == 0 and _is_aligned(rest):
+                count = len(rest) // PAGE * PAGE
+                self._write_pages(rest[:count])
+                rest = rest[count:]
+            while rest:
+                count = min(len(rest), _BUFFER - self._used)
+                self._buffer[self._used : self._used + count] = rest[:count]
+                self._used, rest = self._used + count, rest[count:]
+                if self._used == _BUFFER:
+                    self._write_pages(rest[:0])
+
+    def _write_pages(self, more: memoryview) -> None:
+        if self._direct is None:
+            self._set_direct(True)
+        start = self._file.tell()
+        self._drain(more)
+        if not self._direct and hasattr(os, "posix_fadvise"):
+            # This starts writeback now, so the disk works while the next block is hashed.
+            length = self._file.tell() - start
+            os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
     def _set_direct(self, on: bool) -> None:
         self._direct = False
@@ -96,25 +106,24 @@ class _Upload:
                 fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT if on else 0)
                 self._direct = on
 
-    def _drain(self) -> None:
-        rest, self._used = self._buffer[: self._used], 0
-        start = self._file.tell()
-        while rest:
+    def _drain(self, more: memoryview) -> None:
+        """Write what the buffer holds, and then `more`."""
+        held, self._used = self._buffer[: self._used], 0
+        while held or more:
             try:
-                rest = rest[self._file.write(rest) :]
+                count = os.writev(self._file.fileno(), [part for part in (held, more) if part])
             except OSError as error:
                 if error.errno != errno.EINVAL or not self._direct:
                     raise
                 self._set_direct(False)
-        if self._direct is False and hasattr(os, "posix_fadvise"):
-            # This starts writeback now, so the disk works while the next block is hashed.
-            os.posix_fadvise(self._file.fileno(), start, _BUFFER, os.POSIX_FADV_DONTNEED)
+            else:
+                held, more = held[count:], more[max(count - len(held), 0) :]
 
     def finish(self) -> None:
         with explained("write", self._path):
             if self._direct:
                 self._set_direct(False)
-            self._drain()
+            self._drain(memoryview(b""))
             fsync(self._file.fileno())
             self._close()
             self._partial.replace(self._path)

@@ -1,7 +1,7 @@
 """Blobs, the blocks they are cut into, and the packs that hold them.
 
 A pack is its blobs' blocks end to end, a JSON index, and a trailer: the index's length and xxh3,
-then the magic bytes.
+then the magic bytes. Zeros may fill a gap so that a large blob starts on a page.
 """
 
 import json
@@ -13,13 +13,14 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from tensorkeep.errors import CorruptError
-from tensorkeep.store.base import MissingFileError, Store
+from tensorkeep.store.base import PAGE, MissingFileError, Store
 
 BLOCK = 4 << 20
 RAW = 0
 PACK_SIZE = 256 << 20
 """A pack is closed once it passes this, which bounds the cost of rewriting one."""
 
+_ALIGNED = 1 << 20
 _BLOCK = struct.Struct("<BIQ")
 _TRAILER = struct.Struct("<QQ8s")
 _MAGIC = b"TKPACK01"
@@ -84,6 +85,9 @@ class PackWriter:
         blocks: Iterable[tuple[Block, bytes | memoryview]],
         base: str | None = None,
     ) -> None:
+        if size >= _ALIGNED and base is None and (gap := -self.size % PAGE):
+            self._upload.write(bytes(gap))
+            self.size += gap
         start, table = self.size, bytearray()
         for block, data in blocks:
             self._upload.write(data)

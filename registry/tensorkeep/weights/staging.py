@@ -5,12 +5,11 @@ from functools import partial
 
 import torch
 
+from tensorkeep.store.base import PAGE
 from tensorkeep.store.packs import BLOCK
 from tensorkeep.vault.writing import Content, Draft
 from tensorkeep.weights.capture import Captured, Group
 from tensorkeep.weights.memory import allocate, bytes_of, shaped
-
-_PAGE = 4096
 
 
 def _copy(group: Group, into: torch.Tensor, *, non_blocking: bool = False) -> None:
@@ -38,7 +37,7 @@ class Staging:
         devices = {group.tensors[0].device for group in groups if group.tensors[0].is_cuda}
         starts = [0]
         for group in groups:
-            starts.append(starts[-1] + group.size + -group.size % _PAGE)
+            starts.append(starts[-1] + group.size + -group.size % PAGE)
         buffer = self._reserve(starts.pop(), pinned=bool(devices))
         slots = [buffer[at : at + group.size] for at, group in zip(starts, groups, strict=True)]
         arrivals = [self._copy_from_gpu(device, groups, slots) for device in devices]
@@ -89,7 +88,9 @@ class Staging:
 
 
 def _copied_blocks(group: Group) -> Iterator[memoryview]:
-    buffer = torch.empty(min(group.size, BLOCK), dtype=torch.uint8, device="cpu")
+    size = min(group.size, BLOCK)
+    buffer = torch.empty(size + PAGE, dtype=torch.uint8, device="cpu")
+    buffer = buffer[-buffer.data_ptr() % PAGE :][:size]
     if group.size <= BLOCK:
         _copy(group, buffer)
         yield bytes_of(buffer)
