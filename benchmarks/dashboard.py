@@ -8,6 +8,7 @@ import math
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -99,8 +100,21 @@ def measure(server, page):
         page.goto(f"{server.address}/samples?file=none")
         page.wait_for_selector("[data-test-script-state=notRunning] .callout")
         url = f"{server.address}/{address}"
-        first = seconds_to_draw(page, lambda url=url: page.evaluate(NAVIGATE, url), drawn)
+        first = seconds_to_draw(page, partial(page.evaluate, NAVIGATE, url), drawn)
         yield name, first, seconds_to_draw(page, page.reload, drawn)
+
+
+def live_delay(server, page, registry):
+    """The longest time from a `log` to its point being on the chart."""
+    delays = []
+    with registry.start_run("long", project="p0", resume=True) as run:
+        last = registry.run(run).last_step
+        page.goto(f"{server.address}/run?run=p0/long")
+        page.wait_for_selector(CHART)
+        for step in range(last + 1, last + 6):
+            log = partial(run.log, {"loss": 0.1}, step=step)
+            delays.append(seconds_to_draw(page, log, f"[aria-label='loss, from 0 to {step}']"))
+    return max(delays)
 
 
 class PeakMemory(threading.Thread):
@@ -144,8 +158,12 @@ def main():
                 for view, *times in measure(server, page):
                     cells = " | ".join(f"{seconds:.2f} s" for seconds in times)
                     print(f"| {view} | {cells} | {'yes' if max(times) < LIMIT_SECONDS else 'no'} |")
+                delay = live_delay(server, page, tk.Registry(folder / "registry", mlflow=False))
                 peak = memory.stop()
-    print(f"\nPeak memory of the dashboard's process: {peak / 1e6:.0f} MB (limit 1,000 MB).")
+    print(
+        f"\nFrom `log` to the long metric's chart, the slowest of five: {delay:.1f} s (limit 5 s)."
+    )
+    print(f"Peak memory of the dashboard's process: {peak / 1e6:.0f} MB (limit 1,000 MB).")
 
 
 if __name__ == "__main__":

@@ -151,6 +151,34 @@ def test_a_checkpoint_is_inspected_pinned_and_removed(page, server, shared_regis
     assert steps(shared_registry, "inspected") == [2]
 
 
+def classifier():
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, 2))
+
+
+def test_an_evaluation_shows_its_confusions_and_worst_samples(
+    page, server, shared_registry, cli, tmp_path
+):
+    model = classifier()
+    with torch.no_grad():
+        model[1].weight.zero_()
+        model[1].bias.copy_(torch.tensor([1.0, 0.0]))
+    with h5py.File(tmp_path / "held_out.h5", "w") as file:
+        file.update(image=np.ones((4, 6, 6), "f4"), label=[0, 0, 1, 0])
+    with shared_registry.start_run("scored") as run:
+        run.save(model, step=1)
+        run.attach_samples(tmp_path / "held_out.h5")
+    options = ["--data", tmp_path / "held_out.h5", "--input", "image", "--label", "label"]
+    done = cli(shared_registry, "eval", "scored", "--model", f"{__name__}:classifier", *options)
+    assert done.code == 0, done.err
+
+    visit(page, server, "checkpoint", run="default/scored", tab="evaluation")
+    expect(figure(page, "eval/accuracy").last).to_have_text("0.75")
+    expect(page.locator(".matrix td")).to_have_text(["3", "", "1", ""])
+    expect(page.locator(".card").first).to_contain_text("1 → 0")
+    page.locator(".card").first.click()
+    expect(page.get_by_role("heading", name="Sample 2")).to_be_visible()
+
+
 def test_a_policy_is_previewed_and_applied_and_a_removal_undone(page, server, shared_registry):
     train(shared_registry, "long", range(1, 7), project="tidy")
     train(shared_registry, "own", range(11, 14), project="tidy", keep=tk.Keep(last=3))

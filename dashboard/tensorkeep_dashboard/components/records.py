@@ -1,5 +1,6 @@
 """Runs and checkpoints, the same way in every view."""
 
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -32,7 +33,7 @@ STATUSES: dict[str, Tone] = {
 _FIRST_RUN = """\
 import tensorkeep as tk
 
-reg = tk.Registry()  # the same folder or URL as this dashboard
+reg = tk.Registry(URL)
 with reg.start_run("detector", keep=tk.Keep(last=3)) as run:
     for step in range(steps):
         run.log({"loss": train_step()}, step=step)
@@ -41,11 +42,12 @@ with reg.start_run("detector", keep=tk.Keep(last=3)) as run:
 
 
 def show_first_steps(context: Context) -> None:
-    title("No runs yet", note="This page fills by itself as soon as a run starts.")
+    title("No runs yet", note=f"This page fills as soon as a run starts in {context.registry.url}.")
     note("Log and save from your training code:")
-    st.code(_FIRST_RUN, language="python")
+    st.code(_FIRST_RUN.replace("URL", words.quoted(context.registry.url)), language="python")
     note("Or bring in checkpoints that you already have, or train a small example:")
-    st.code("tensorkeep import path/to/checkpoints\ntensorkeep demo", language="bash")
+    command = shlex.join(["tensorkeep", "--url", context.registry.url])
+    st.code(f"{command} import path/to/checkpoints\n{command} demo", language=None)
     watch(lambda: bool(context.runs()), False, seconds=2)
 
 

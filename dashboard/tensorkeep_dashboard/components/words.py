@@ -1,5 +1,6 @@
 """Numbers, sizes and times as people read them."""
 
+import json
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -47,6 +48,11 @@ def ago(then: datetime) -> str:
 
 def moment(then: datetime) -> str:
     return f"{then.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def quoted(text: str) -> str:
+    """As a string in Python code."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def clipped(value: object, limit: int = MAX_TEXT) -> str:

@@ -1,6 +1,5 @@
 """Chooses a checkpoint, says what it is and why it is kept, and offers to change that."""
 
-import json
 from functools import partial
 
 import streamlit as st
@@ -65,7 +64,6 @@ def render(context: Context) -> None:
     actions.show_outcome()
     _overview(context, checkpoint, run)
 
-    evaluations = registry.evaluations(checkpoint)
     tabs = {"tensors": "Tensors", "difference": "Difference", "evaluation": "Evaluation"}
     tab = url.tabs(tabs, keep=["run", "id"])
     if tab == "tensors":
@@ -73,7 +71,7 @@ def render(context: Context) -> None:
     elif tab == "difference":
         difference.render(context, checkpoint, runs)
     else:
-        evaluation.render(context, checkpoint, evaluations)
+        evaluation.render(context, checkpoint, registry.evaluations(checkpoint))
 
 
 def _overview(context: Context, checkpoint: tk.Checkpoint, run: str) -> None:
@@ -83,9 +81,7 @@ def _overview(context: Context, checkpoint: tk.Checkpoint, run: str) -> None:
     left, right = st.columns([1.75, 1], gap="medium")
     with left:
         section("Load it")
-        address, ref = (
-            json.dumps(text, ensure_ascii=False) for text in (context.registry.url, checkpoint.ref)
-        )
+        address, ref = words.quoted(context.registry.url), words.quoted(checkpoint.ref)
         st.code(f"tk.Registry({address}).load_into(model, {ref})", "python", wrap_lines=True)
     with right, st.container(gap="xsmall"):
         with guarded():
