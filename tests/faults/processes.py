@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
 from contextlib import contextmanager
 
@@ -123,4 +124,4 @@ def freeze(say):
     """SIGSTOP this process between transactions: on SQLite, one that is open blocks everyone."""
     with database._sqlite_lock:
         say("frozen")
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)

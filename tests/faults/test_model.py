@@ -105,7 +105,9 @@ class Machine(RuleBasedStateMachine):
         ruled = [each for each in live if each in live[-last:] + wanted]
         removed = [each for each in live if each not in ruled and not each.protected]
         keep = tk.Keep(last=last, best="loss:min" if best else None, optimizer_last=whole)
+        before = self.registry.usage()[0].stored
         plan = self.registry.prune(run, keep=keep)
+        assert plan.bytes_freed == before - self.registry.usage()[0].stored
         assert [d.checkpoint.ref for d in plan.removed] == [each.ref for each in removed]
         for each in removed:
             each.trashed = True

@@ -65,6 +65,8 @@ def test_an_old_catalog_is_read_only_until_it_is_brought_up_to_date(any_registry
     assert_read_only(registry, "is older than")
     assert "is older than" in registry.verify().problems[0]
     assert steps(registry, "a") == [0, 1, 2]
+    with pytest.raises(tk.ConflictError, match="is older than"):
+        registry.load("a@1")
     report = registry.rebuild()
     assert (report.problems, report.lost[0]) == ([], "logged metrics since the backup")
     assert disk.assert_all_whole(registry) == before

@@ -155,7 +155,7 @@ def sharing(saved):
     sizes = {
         blob: {"s": 100, "w": 10, "o": 20}[blob[0]] for each in parts.values() for blob in each
     }
-    return Ledger(parts, sizes, ())
+    return Ledger(parts, sizes)
 
 
 @pytest.mark.parametrize(
@@ -185,12 +185,6 @@ def test_a_projects_max_bytes_takes_the_oldest_of_all_its_runs():
     facts = [RunFacts("default/a", a, MONDAY), RunFacts("default/b", b, MONDAY)]
     result = plan(facts, Keep(last=9, max_bytes=190), MONDAY, sharing(a + b))
     assert steps(result.removed) == [1, 7]
-
-
-def test_bytes_that_something_else_needs_are_not_freed():
-    ledger = Ledger({("a", False): ["x", "y"]}, {"x": 1, "y": 2}, {"x"})
-    ledger.remove("a")
-    assert (ledger.total, ledger.freed) == (0, 2)
 
 
 COUNT = st.none() | st.integers(1, 4)

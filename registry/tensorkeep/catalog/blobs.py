@@ -43,7 +43,8 @@ def locate(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
 
 def sound_and_raw(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
     """Those that a save may reuse, or a delta may have as its base."""
-    return find(tx, ids, blobs.c.base.is_(None), ~blobs.c.damaged)
+    # Given `base IS NULL`, SQLite would walk that index through nearly every blob.
+    return {i: blob for i, blob in find(tx, ids, ~blobs.c.damaged).items() if blob.base is None}
 
 
 def bases(tx: Tx, ids: Iterable[str]) -> set[str]:

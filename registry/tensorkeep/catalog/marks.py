@@ -1,6 +1,6 @@
 """The marks that the store has, or is owed. A transaction adds them; they are written after it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
@@ -42,10 +42,13 @@ def every(tx: Tx) -> list[Mark]:
     return [Mark(*row) for row in tx.rows(_MARKS)]
 
 
-def set_written(tx: Tx, through: int) -> None:
-    owed = sa.and_(marks.c.written == sa.false(), marks.c.generation <= through)
-    tx.execute(marks.delete().where(owed, marks.c.event == FREED))
-    tx.execute(marks.update().where(owed).values(written=True))
+def set_written(tx: Tx, written: Collection[Mark]) -> None:
+    """A tombstone that the store has needs no row any more."""
+    which = [column == sa.bindparam(f"its_{column.name}") for column in marks.primary_key]
+    names = [f"its_{column.name}" for column in marks.primary_key]
+    rows = [dict(zip(names, mark, strict=True)) for mark in written]
+    tx.many(marks.delete().where(*which), [row for row in rows if row["its_event"] == FREED])
+    tx.many(marks.update().where(*which).values(written=True), rows)
 
 
 def take(tx: Tx, checkpoint_ids: Iterable[str]) -> list[Mark]:

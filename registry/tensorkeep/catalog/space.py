@@ -1,7 +1,8 @@
 """Who holds which blobs, for working out space."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -12,6 +13,7 @@ from tensorkeep.refs import Target
 
 _c = checkpoints.c
 _LIVE = sa.and_(~_c.trashed, ~sa.and_(refs.c.optimizer, _c.slimmed))
+_OWNER = refs.c.checkpoint_id
 _HELD = refs.join(checkpoints).join(runs)
 _base = blobs.alias("base")
 _SIZED = _HELD.join(blobs, blobs.c.id == refs.c.blob_id).outerjoin(
@@ -26,13 +28,10 @@ class Holdings(NamedTuple):
     parts: dict[tuple[str, bool], list[str]]
     """By checkpoint id, and whether it is the optimizer's part: the blobs, bases included."""
     stored: dict[str, int]
-    elsewhere: set[str]
-    """Blobs that something outside the target needs too."""
 
 
-def holdings(tx: Tx, target: Target | None, *, alone: bool = False) -> Holdings:
-    """If `alone`, what lies outside the target is not looked at."""
-    found = Holdings({}, {}, set())
+def holdings(tx: Tx, target: Target) -> Holdings:
+    found = Holdings({}, {})
     query = sa.select(_c.id, refs.c.optimizer, *_SIZES).select_from(_SIZED)
     for checkpoint, optimizer, blob, size, base, base_size in tx.rows(
         query.where(within(target), _LIVE)
@@ -43,14 +42,47 @@ def holdings(tx: Tx, target: Target | None, *, alone: bool = False) -> Holdings:
         if base:
             part.append(base)
             found.stored[base] = base_size
-    if target is not None and not alone:
-        outside = sa.select(blobs.c.id, blobs.c.base).select_from(_SIZED)
-        outside = outside.where(~within(target), _LIVE).distinct()
-        for batch in batches(found.stored):
-            for column in (blobs.c.id, blobs.c.base):
-                for row in tx.rows(outside.where(column.in_(batch))):
-                    found.elsewhere.update(filter(None, row))
     return found
+
+
+def freed_by(tx: Tx, weights: Set[str], optimizers: Set[str]) -> int:
+    """The stored bytes that, outside the trash, only these parts of these checkpoints need.
+
+    It looks at their blobs alone, so it costs no more in a larger registry.
+    """
+
+    def leaves(checkpoint: str, optimizer: bool) -> bool:
+        return checkpoint in (optimizers if optimizer else weights)
+
+    released = Counter(
+        blob
+        for checkpoint, blob, optimizer in _among(tx, refs.select(), _OWNER, weights | optimizers)
+        if leaves(checkpoint, optimizer)
+    )
+    holders = sa.select(sa.func.count()).where(refs.c.blob_id == blobs.c.id).scalar_subquery()
+    is_base = sa.exists().where(_base.c.base == blobs.c.id)
+    facts = sa.select(blobs.c.id, blobs.c.stored, blobs.c.base, holders, is_base)
+    total, shared, bases = 0, {}, set()
+    for blob, stored, base, count, has_deltas in _among(tx, facts, blobs.c.id, released):
+        bases.add(base)
+        if count == released[blob] and not has_deltas:
+            total += stored
+        else:
+            shared[blob] = stored
+    shared.update(_among(tx, sa.select(blobs.c.id, blobs.c.stored), blobs.c.id, bases - {None}))
+    for column in (blobs.c.id, blobs.c.base):
+        live = sa.select(column, _OWNER, refs.c.optimizer).select_from(blobs.join(refs))
+        live = live.join(checkpoints).where(_LIVE)
+        for blob, checkpoint, optimizer in _among(tx, live, column, shared):
+            if not leaves(checkpoint, optimizer):
+                shared.pop(blob, None)
+    return total + sum(shared.values())
+
+
+def _among(tx: Tx, query: Any, column: sa.Column[str], ids: Iterable[str]) -> Iterator[Any]:
+    # In order, each page of an index is read once.
+    for batch in batches(sorted(ids)):
+        yield from tx.rows(query.where(column.in_(batch)))
 
 
 def by_run(tx: Tx) -> Iterator[tuple[int, bool, str, int]]:

@@ -53,9 +53,8 @@ def unlink_condemned(vault: Vault) -> int:
     names = vault.query(blobs.condemned_files)
     if not names:
         return 0
-    # The tombstones and the head go first, so that a rebuild never looks for these files.
+    # Any change writes the tombstones and the head, so a rebuild never looks for these files.
     vault.changed(lambda tx: None)
-    vault.publish()
     freed = _delete(vault, names)
     vault.changed(lambda tx: blobs.forget_files(tx, names))
     return freed

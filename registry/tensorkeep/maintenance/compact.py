@@ -143,7 +143,7 @@ def _inflate_orphans(vault: Vault) -> CompactReport:
     wasteful = [
         blob.id
         for deltas in by_base.values()
-        if sum(each.size - each.stored for each in deltas) + recode.LEAST_BYTES < deltas[0].size
+        if sum(each.size - each.stored + recode.LEAST_BYTES for each in deltas) < deltas[0].size
         for blob in deltas
     ]
     return recode.to_raw(vault, wasteful)

@@ -11,7 +11,6 @@ from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.survey import Unit, survey
 from tensorkeep.records import Decision, Plan
 from tensorkeep.refs import Target
-from tensorkeep.retention.ledger import Ledger
 from tensorkeep.retention.planning import absent_metric
 from tensorkeep.retention.policy import Keep
 from tensorkeep.vault.vault import Vault
@@ -53,34 +52,31 @@ def _joined(plans: Iterable[Plan], target: Target | None) -> Plan:
     return whole
 
 
-def _with_bytes(plan: Plan, holdings: space.Holdings) -> Plan:
-    ledger = Ledger(*holdings)
-    for each in plan.removed:
-        ledger.remove(each.checkpoint.id)
-    for each in plan.slimmed:
-        ledger.slim(each.checkpoint.id)
-    return replace(plan, bytes_freed=ledger.freed)
+def _with_bytes(vault: Vault, plan: Plan) -> Plan:
+    leaving = [each.checkpoint for each in (*plan.removed, *plan.slimmed)]
+    if not leaving:
+        return plan
+    weights = {each.checkpoint.id for each in plan.removed}
+    optimizers = {each.id for each in leaving if not each.slimmed}
+    return replace(
+        plan, bytes_freed=vault.query(lambda tx: space.freed_by(tx, weights, optimizers))
+    )
 
 
 def explain(vault: Vault, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
     """What `prune` would do. With no `ask`, by what MLflow said last."""
     plan = _joined((plan for _, plan in _advise(vault, target, keep, Protection(ask))), target)
-    if not _leaving(plan):
-        return plan
-    return _with_bytes(plan, vault.query(lambda tx: space.holdings(tx, target)))
+    return _with_bytes(vault, plan)
 
 
 def prune(vault: Vault, target: Target | None, keep: Keep | None, ask: Ask) -> Plan:
     """Move what the policies do not keep to the trash, for its full time."""
     protection = Protection(ask)
     advised = _advise(vault, target, keep, protection)
-    anything = any(_leaving(plan) for _, plan in advised)
-    holdings = vault.query(lambda tx: space.holdings(tx, target)) if anything else None
     plans = (
         _apply(vault, unit, _joined([advice], target), keep, protection) for unit, advice in advised
     )
-    plan = _joined(plans, target)
-    return _with_bytes(plan, holdings) if holdings else plan
+    return _with_bytes(vault, _joined(plans, target))
 
 
 def routine(vault: Vault, run: Target, ask: Ask) -> list[str]:

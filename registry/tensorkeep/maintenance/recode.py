@@ -16,8 +16,8 @@ from tensorkeep.vault.jobs import open_job
 from tensorkeep.vault.reading import BlobReader
 from tensorkeep.vault.vault import Vault
 
-LEAST_BYTES, _LEAST_SHARE = 512, 0.03
-"""What the first block must save for a blob to be worth its slower reads and its bookkeeping."""
+LEAST_BYTES, _LEAST_SHARE = 5 << 10, 0.03
+"""What the first block must save to be worth slower reads, an index entry and a page of padding."""
 
 _Blocks = Iterator[tuple[Block, bytes | memoryview]]
 

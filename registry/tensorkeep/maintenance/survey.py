@@ -86,9 +86,7 @@ def survey(tx: Tx, target: Target | None, keep: Keep | None = None) -> list[Unit
         shared = stored.target.endswith("/") if stored else not (target and target.run)
         scope = Target(run.project) if policy and policy.max_bytes and shared else run.target
         if scope not in units:
-            holdings = (
-                space.holdings(tx, scope, alone=True) if policy and policy.max_bytes else None
-            )
+            holdings = space.holdings(tx, scope) if policy and policy.max_bytes else None
             units[scope] = Unit(
                 scope, policy, stored.version if stored else None, [], tx.now, holdings
             )

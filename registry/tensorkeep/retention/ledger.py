@@ -1,25 +1,19 @@
-"""How many bytes go when checkpoints do, given the blobs that they share."""
+"""How many bytes remain as checkpoints go, given the blobs that they share."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 
 class Ledger:
     def __init__(
-        self,
-        parts: Mapping[tuple[str, bool], Sequence[str]],
-        stored: Mapping[str, int],
-        elsewhere: Collection[str],
+        self, parts: Mapping[tuple[str, bool], Sequence[str]], stored: Mapping[str, int]
     ) -> None:
         """`parts` maps (checkpoint id, is the optimizer's) to blobs; `stored` gives their sizes."""
         self._parts = dict(parts)
         self._stored = stored
-        self._elsewhere = elsewhere
         self._holders = Counter(blob for blobs in parts.values() for blob in blobs)
         self.total = sum(stored[blob] for blob in self._holders)
         """The bytes that the remaining checkpoints need."""
-        self.freed = 0
-        """The bytes released so far that nothing elsewhere needs either."""
 
     def slim(self, checkpoint_id: str) -> None:
         self._release(checkpoint_id, optimizer=True)
@@ -33,4 +27,3 @@ class Ledger:
             self._holders[blob] -= 1
             if not self._holders[blob]:
                 self.total -= self._stored[blob]
-                self.freed += 0 if blob in self._elsewhere else self._stored[blob]

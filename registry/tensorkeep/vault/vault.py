@@ -62,7 +62,8 @@ class Vault:
         self._given_store = canonical(store) if store else None
         self._given_mlflow = mlflow and anchored(mlflow)
         self._store: Store | None = None
-        self._published = ("", 0)
+        self._written: frozenset[layout.Mark] = frozenset()
+        """Marks that are in the store. The next change tells the catalog, which saves a commit."""
         self._publishing = {os.getpid(): threading.Lock()}
 
     @property
@@ -160,18 +161,15 @@ class Vault:
         owner, seen = identity(store), max(heads(store), default=0)
         if owner is None:
             owner = self._adopt(store)
-        published = self._published
+        written = self._written
         with self.database.gate() as tx:
             header = schema.header(tx)
             self._check_vouched(header, owner, seen)
-            if published > (header.id, header.generation):
-                # Catalog and store were both put back to an earlier state under this process.
-                self._published = published = ("", 0)
-            if published[0] == header.id:
-                marks.set_written(tx, published[1])
+            marks.set_written(tx, written)
             # What a killed process, or a lost connection, left unsaid may be acknowledged now.
             behind = header.generation > seen or marks.any_unwritten(tx)
             yield tx
+        self._written -= written
         if tx.advanced or behind:
             self.publish()
 
@@ -210,22 +208,20 @@ class Vault:
         """Write the store's head, and the marks that it is owed."""
         with self._publishing.setdefault(os.getpid(), threading.Lock()):
             header, owed = self.query(lambda tx: (schema.header(tx), marks.unwritten(tx)))
-            done = self._published[1] if self._published[0] == header.id else 0
-            if header.generation == done:
-                return
             # The head first: a backup that knows nothing of these marks must already be refused.
-            self.store.put(layout.head(header.generation), b"")
+            if header.generation not in (before := heads(self.store)):
+                self.store.put(layout.head(header.generation), b"")
             for mark in owed:
-                if mark.generation > done:
+                if mark not in self._written:
                     self.store.put(mark.name, b"")
-            for generation in heads(self.store):
+            self._written = frozenset(owed)
+            for generation in before:
                 if generation < header.generation:
                     self.store.delete(layout.head(generation))
-            self._published = header.id, header.generation
 
     def forget(self) -> None:
         """Look at the catalog afresh from here on."""
-        self._store, self._published = None, ("", 0)
+        self._store, self._written = None, frozenset()
 
     @property
     def mlflow_uri(self) -> str | None:
