@@ -42,7 +42,9 @@ class Stack:
     """All but PostgreSQL, whose image has a start-up script of its own: that server is given."""
 
     def __init__(self, folder, postgres, postgres_url, variables):
-        shutil.which("weed") or missing("SeaweedFS is not installed: no weed on PATH")
+        for program in ("weed", "curl", "wget"):
+            if not shutil.which(program):
+                missing(f"{program} is not on PATH")
         self.folder, self._processes = folder, []
         self.services = json.loads(configuration(folder, variables).stdout)["services"]
         *self._weed, mlflow, server, dashboard = free_ports(11)

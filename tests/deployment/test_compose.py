@@ -95,6 +95,13 @@ def test_a_team_trains_evaluates_over_http_and_prunes_on_schedule(
     }
     assert [json.loads(each)["error"] for each in answers] == ["NotFoundError"]
 
+    mlflow = httpx.Client(base_url=f"{registry.mlflow_uri}/api/2.0/mlflow/", timeout=60)
+    found = mlflow.get("experiments/get-by-name", params={"experiment_name": "vision"}).json()
+    search = {"experiment_ids": [found["experiment"]["experiment_id"]]}
+    (mirrored,) = mlflow.post("runs/search", json=search).json()["runs"]
+    assert mirrored["data"]["params"] == [{"key": "width", "value": "8192"}]
+    assert mlflow.post("logged-models/search", json=search).json()["models"]
+
     assert httpx.get(f"http://127.0.0.1:{stack.ports[8333]}/checkpoints").status_code == 403
     assert not httpx.get(f"http://127.0.0.1:{stack.ports[8501]}/_stcore/host-config").is_success
     # As at the next `up`.

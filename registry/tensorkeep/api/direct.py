@@ -20,7 +20,7 @@ from tensorkeep.catalog import (
 )
 from tensorkeep.catalog.database import Tx
 from tensorkeep.configs import redacted
-from tensorkeep.errors import NotFoundError
+from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.maintenance.usage import usage
 from tensorkeep.records import (
     Attachment,
@@ -143,7 +143,12 @@ class Direct:
     def manifest(self, checkpoint: Checkpoint) -> Manifest:
         from tensorkeep.vault.reading import read_manifest
 
-        return read_manifest(self.vault.store, checkpoint.id)
+        try:
+            return read_manifest(self.vault.store, checkpoint.id)
+        except CorruptError:
+            # A catalog from an old backup names files that have rightly gone since.
+            self.vault.check_vouched()
+            raise
 
     def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> None:
         from tensorkeep.vault.reading import read_blobs
