@@ -28,6 +28,7 @@ from tests.distributed.training import (
     train,
     whole,
 )
+from tests.remote.serving import Server
 
 
 def train_and_save(folder):
@@ -61,6 +62,12 @@ def test_a_single_process_reads_whole_tensors(saved, tmp_path):
     exported = registry.export("run", tmp_path / "model.safetensors")
     assert_equal(safetensors.torch.load_file(exported), expected["model"])
     assert registry.verify().ok
+
+
+def test_the_server_gives_whole_tensors(saved, tmp_path):
+    folder, [(expected, *_), _] = saved
+    with Server(tk.Registry(folder), tmp_path) as server:
+        assert_equal(server.client().weights("run"), expected["model"])
 
 
 def test_tied_shards_are_tied_again(saved):
