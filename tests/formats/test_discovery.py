@@ -24,6 +24,22 @@ from tensorkeep.formats.names import hints, stem
         ("gan.critic.pt", "gan.critic", None, {}),
         ("ema_100 (1).pt", "ema", 100, {}),
         ("Checkpoint_7.PT", "", 7, {}),
+        ("checkpoint-epoch012-500.tar", "", 12, {}),
+        ("epoch_2_batch_100.pt", "", 2, {}),
+        ("epoch_2_0.91_ema.pt", "ema", 2, {}),
+        ("recovery-11-500.pth.tar", "", 11, {}),
+        ("seed_1_epoch_2.pt", "seed_1", 2, {}),
+        ("20_net_G.pth", "net_G", 20, {}),
+        ("3d_unet.pt", "3d_unet", None, {}),
+        ("model_20k.pt", "", 20_000, {}),
+        ("vit_21k.pt", "vit_21k", None, {}),
+        ("best_val_loss.pt", "", None, {}),
+        ("best_metric_model.pth", "", None, {}),
+        ("best_coco_bbox_mAP_epoch_2.pth", "", 2, {}),
+        ("best_mapper.pt", "mapper", None, {}),
+        ("unet epoch 12 copy 2.pt", "unet", 12, {}),
+        ("unet_12 - Copy (2).pt", "unet", 12, {}),
+        ("unet (final).pt", "unet", None, {}),
     ],
 )
 def test_what_a_name_says(name, family, position, metrics):
@@ -51,8 +67,20 @@ TREES = {
         {"alex": ([None], []), "lab": ([None], [])},
     ),
     "generator and discriminator": (
-        "sr/models/net_g_10.pth sr/models/net_d_10.pth",
-        {"sr-net_g": ([10], []), "sr-net_d": ([10], [])},
+        "sr/models/net_g_10.pth sr/models/net_d_10.pth sr/x4.yml",
+        {"sr-net_g": ([10], ["sr/x4.yml"]), "sr-net_d": ([10], ["sr/x4.yml"])},
+    ),
+    "a config that names another run": (
+        "vgg_1.pt vit_1.pt train_vit.yaml",
+        {"vgg": ([1], []), "vit": ([1], ["train_vit.yaml"])},
+    ),
+    "saves in the middle of an epoch": (
+        "checkpoint-epoch001-500.tar checkpoint-epoch001-end.tar data.yaml model.yaml",
+        {"lab": ([1, 1], ["data.yaml", "model.yaml"])},
+    ),
+    "the best by several metrics": (
+        "best_acc.pt best_loss.pt epoch_1.pt last.pt",
+        {"lab": ([None, None, 1, None], [])},
     ),
     "lightning": (
         "lightning_logs/version_0/checkpoints/epoch=0-step=5.ckpt"

@@ -102,6 +102,14 @@ def test_the_step_inside_wins_and_a_copy_is_not_a_second_checkpoint(registry, ex
     assert [(c.step, c.metrics) for c in made] == [(1100, {}), (1200, {"val_loss": 0.25})]
 
 
+def test_a_finished_yolo_training_is_one_run_with_its_metrics(registry, exp):
+    for name, score in (("last", 0.4), ("best", 0.5)):
+        save(exp / "weights" / f"{name}.pt", score, epoch=-1, train_metrics={"mAP50(B)": score})
+    made = registry.import_path(exp)
+    assert [(c.run, c.metrics["mAP50(B)"]) for c in made] == [("exp", 0.5), ("exp", 0.4)]
+    assert registry.get("exp") == made[1]
+
+
 def test_a_safetensors_header_gives_the_step(registry, tmp_path):
     save_file(weights(1), tmp_path / "net_3.safetensors", {"global_step": "300"})
     assert registry.import_path(tmp_path / "net_3.safetensors")[0].step == 300

@@ -58,7 +58,7 @@ def discover(path: Path) -> list[Group]:
             wanted = _run_name(root, home, "" if alone else family)
             choices = (f"{wanted}_{n}" if n else wanted for n in count())
             name = next(choice for choice in choices if choice not in groups)
-            configs = _configs(members[0], home, shared=len(families) > 1)
+            configs = _configs(members, home, rivals=families.keys() - {family})
             groups[name] = Group(name, f"{home}:{family}", members, configs)
     return list(groups.values())
 
@@ -167,14 +167,19 @@ def _run_name(root: Path, home: Path, family: str) -> str:
     return name[-100:].strip("_.-") or "imported"
 
 
-def _configs(candidate: Candidate, home: Path, *, shared: bool) -> list[Path]:
+def _configs(members: list[Candidate], home: Path, rivals: set[str]) -> list[Path]:
+    candidate = members[0]
+    numbered = any(member.hints.position is not None for member in members)
     between = [folder for folder in candidate.path.parents if folder.is_relative_to(home)]
     names = (candidate.hints.family, stem(candidate.path.name), "config", "hparams")
     for folder in filter(None, [candidate.own, *(between or [home]), home / ".hydra"]):
         files = _yaml(folder)
         named = [path for name in names for path in files if path.stem == name]
-        # In a folder of several runs, a YAML file of some other name may be anyone's.
-        if found := named[:1] or (files if folder == candidate.own or not shared else []):
+        if rivals and folder != candidate.own:
+            # It may be anyone's, unless it is the only one beside a training's several networks.
+            sole = numbered and len(files) == 1
+            files = [f for f in files if sole and not any(r and r in f.stem for r in rivals)]
+        if found := named[:1] or files:
             return found
     return []
 

@@ -115,7 +115,8 @@ def _own_metrics(state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
             and not (_SETTING.search(key) or "." in key)
         ):
             yield key, value
-    yield from _dict(state.get("metrics")).items()
+    for name in ("train_metrics", "metrics"):
+        yield from _dict(state.get(name)).items()
 
 
 def _monitored(

@@ -12,14 +12,17 @@ _START, _END = r"(?<![A-Za-z0-9])", r"(?![A-Za-z0-9]|\.\d)"
 _DATE = re.compile(
     rf"{_START}20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T]\d\d(?:[-_:.]?\d\d){{1,2}})?(?!\d)"
 )
-_STEP = re.compile(
-    rf"{_START}(?:global_?)?(?:steps?|iter(?:s|ation)?|it)[-_=]?(\d{{1,18}}){_END}", re.I
-)
-_EPOCH = re.compile(rf"{_START}(?:epochs?|ep|e)[-_=]?(\d{{1,18}}){_END}", re.I)
-_NUMBERED = re.compile(rf"{_START}(?:checkpoint|ckpt|model|snapshot)[-_=]?(\d{{1,18}}){_END}", re.I)
+# A second number, as in "epoch3-500", is a batch or a score. It does not name another run.
+_COUNT = rf"[-_= ]?(\d{{1,18}}|\d{{1,6}}k)(?:[-_](?:batch[-_=]?)?\d+(?:\.\d+)?)?{_END}"
+_STEP = re.compile(rf"{_START}(?:global_?)?(?:steps?|iter(?:s|ation)?|it){_COUNT}", re.I)
+_EPOCH = re.compile(rf"{_START}(?:epochs?|ep|e){_COUNT}", re.I)
+_NUMBERED = re.compile(rf"{_START}(?:checkpoint|ckpt|model|snapshot|recovery){_COUNT}", re.I)
+_LEADING = re.compile(r"^(\d{1,18})(?=[-_][A-Za-z])")
 _TRAILING = re.compile(r"(?<![A-Za-z0-9])(?<!\d\.)(\d{1,18})[-_. ]*$")
 _NOT_A_STEP = re.compile(rf"{_START}(?:seed|fold|run|version|exp|trial|rank|split)[-_=]$", re.I)
-_VERSION = re.compile(r"(?<=[-_ ])(?:(?<=last-)|(?<=\d-)|(?<=best-))v\d+$| \(\d+\)$| - Copy$")
+_VERSION = re.compile(
+    r"(?:(?<=last-)|(?<=\d-)|(?<=best-))v\d+$|(?: - Copy| copy(?: \d+)?)?(?: \(\d+\))?$"
+)
 
 MEASURES = (
     "loss|acc|accuracy|prec|precision|recall|err|error|score|metric|mae|mse|rmse|f1|iou|miou|dice"
@@ -33,6 +36,10 @@ _METRICS = (
     re.compile(rf"{_START}({_QUALIFIERS}(?:{MEASURES})\d?)={_NUMBER}", re.I),
     re.compile(rf"{_START}({_QUALIFIERS}(?:{MEASURES}))[-_]?(\d+\.\d+){_END}", re.I),
     re.compile(rf"{_START}((?!lr|wd){_QUALIFIERS}[A-Za-z][A-Za-z0-9]*)=(-?\d+\.\d+)$", re.I),
+)
+# What a file is the best by, as in "best_val_loss" or "best_coco_bbox_mAP".
+_BEST_BY = re.compile(
+    rf"{_START}best[-_]?(?:coco_|bbox_|segm_)*{_QUALIFIERS}(?:{MEASURES})(?:_top\d|\d)?{_END}", re.I
 )
 _LAST = {"last", "latest", "final"}
 _GENERIC = _LAST | {
@@ -72,7 +79,7 @@ def hints(name: str) -> Hints:
     while match := next(filter(None, (pattern.search(text) for pattern in _METRICS)), None):
         metrics[match[1]] = float(match[2])
         text = f"{text[: match.start()]}\0{text[match.end() :]}"
-    text = re.sub(r"(?:^|(?<=[-_]))\d+\.\d+$", "\0", text)
+    text = re.sub(r"(?:^|(?<=[-_]))\d+\.\d+$", "\0", _BEST_BY.sub("\0", text))
     last = not _LAST.isdisjoint(re.split(r"[^a-z]+", text.lower()))
 
     number = None
@@ -81,17 +88,21 @@ def hints(name: str) -> Hints:
         match = _TRAILING.search(text.rstrip("\0-_. "))
         if number is None and match and not _NOT_A_STEP.search(text[: match.start()]):
             text, number = text[: match.start()], int(match[1])
+        if number is None:
+            text, number = _take(_LEADING, text)
     return Hints(_trimmed(text), step, epoch, number, metrics, last)
 
 
 def _take(pattern: re.Pattern[str], text: str) -> tuple[str, int | None]:
     match = pattern.search(text)
-    return (pattern.sub("\0", text), int(match[1])) if match else (text, None)
+    if not match:
+        return text, None
+    return pattern.sub("\0", text), int(match[1].lower().replace("k", "000"))
 
 
 def _trimmed(text: str) -> str:
     """Without generic words at either end; one in the middle is part of the name."""
-    pieces = re.split(r"([-_. \0]+)", text)
+    pieces = re.split(r"([-_. ()\0]+)", text)
     kept = [i for i in range(0, len(pieces), 2) if pieces[i].lower() not in {"", *_GENERIC}]
     middle = "".join(pieces[kept[0] : kept[-1] + 1]) if kept else ""
     return re.sub(r"[-_. ]*\0[-_. \0]*", "-", middle)
