@@ -89,6 +89,14 @@ def test_a_mistake_is_one_message_and_records_nothing(registry, cli, arguments, 
     assert registry.evaluations("r") == []
 
 
+def test_a_model_that_does_not_fit_gets_advice_that_a_command_can_follow(registry, cli):
+    with registry.start_run("wide", config={"classes": 3}) as run:
+        run.save(cut_at(6), step=1)
+    *differences, advice = cli(registry, "eval", "wide", *DATA).err.splitlines()
+    assert "  bias: (2,) saved, (3,) in the model" in differences
+    assert advice.startswith("Make --model build the model as it was saved")
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("amp", [(), ("--amp",)])
 def test_scoring_on_a_gpu(registry, cli, amp):

@@ -2,15 +2,17 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import tensorkeep as tk
 from tensorkeep.catalog import holds
-from tensorkeep.evaluate.watching import watching
+from tensorkeep.evaluate.watching import Result, results, watching
 from tensorkeep.refs import Target
 from tests.evaluate.thresholds import cut_at
+from tests.remote.serving import Server
 from tests.support import eventually
 
 DATA = ("--model", "nets:build", "--data", "data.h5")
@@ -83,6 +85,65 @@ def test_watchers_share_the_work_and_take_over_from_one_that_is_killed(registry,
     assert all(shares)
     assert sorted(shares[0] + shares[1]) == list(range(8))
     assert [list(map(int, note.read_text().split())) for note in notes[1:]] == shares
+
+
+def test_watchers_that_claim_at_once_get_different_checkpoints(any_registry):
+    source, target, together = any_registry._source, Target("default", "r"), threading.Barrier(3)
+    with any_registry.start_run("r") as run:
+        for step in range(6):
+            run.save(cut_at(step), step=step)
+
+    def score(ref):
+        together.wait(60)
+        return Result(source.record(ref, {"done": 1}, "eval"))
+
+    def watch(_):
+        with watching(source, target, "eval"):
+            return [each.checkpoint.step for each in results(source, target, "eval", score)]
+
+    with ThreadPoolExecutor() as pool:
+        rounds = zip(*pool.map(watch, range(3)), strict=True)
+    assert list(map(sorted, rounds)) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_claim_can_be_repeated_and_lapses_unless_it_is_renewed(any_registry, monkeypatch):
+    source, target = any_registry._source, Target("default", "r")
+    with any_registry.start_run("r") as run:
+        saved = run.save(cut_at(1), step=1).result()
+
+    def claimed(hold, name="eval"):
+        checkpoint, finished = source.claim(hold, target, name)
+        return checkpoint and checkpoint.id, finished
+
+    assert claimed("a") == claimed("a") == claimed("b", "other") == (saved.id, False)
+    assert claimed("c") == (None, False)
+    monkeypatch.setenv("TENSORKEEP_LEASE_SECONDS", "0.05")
+    claimed("a")
+    eventually(lambda: claimed("c") == (saved.id, False))
+    source.record(saved.ref, {"done": 1}, "eval")
+    assert claimed("c") == (None, True)
+
+
+def test_the_command_watches_a_live_run_over_http(registry, cli, project, monkeypatch):
+    keep = tk.Keep(last=1, best="eval/accuracy:max")
+    run = registry.start_run("r", config={"classes": 2}, keep=keep, signature=tk.Signature(mean=1))
+
+    def train():
+        with run:
+            eventually(lambda: registry._vault.query(lambda tx: holds.live(tx, "watcher")))
+            for step, threshold in enumerate([1, 4, float("nan"), 8]):
+                run.save(cut_at(threshold), step=step)
+
+    with Server(registry, project) as server, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("TENSORKEEP_TOKEN", server.secret)
+        training = pool.submit(train)
+        done = cli(server.url, "eval", "r", "--watch", "--json", *DATA)
+        training.result()
+    scored = [json.loads(line)["metrics"].get("eval/accuracy") for line in done.out.splitlines()]
+    assert (done.code, scored) == (1, [0.7, 1.0, None, 0.6])
+    assert registry.evaluations("r@1")[0].details["confusion"] == [[5, 0], [0, 5]]
+    registry.prune("r")
+    assert [checkpoint.step for checkpoint in registry.checkpoints("r")] == [1, 3]
 
 
 def test_a_checkpoint_that_fails_is_recorded_and_the_watcher_goes_on(registry, cli, project):

@@ -55,6 +55,15 @@ def test_a_write_that_fails_leaves_the_old_file(registry, saved, tmp_path, name)
     assert [path.read_text() for path in folder.iterdir()] == ["old"]
 
 
+def test_the_command_says_which_flag_chooses_among_state_dicts(registry, tmp_path, cli):
+    with registry.start_run("r") as run:
+        run.save({"teacher": {"w": torch.ones(1)}, "student": {"w": torch.zeros(1)}}, step=1)
+    path = tmp_path / "a.safetensors"
+    assert "'teacher', 'student'. Choose one with --key." in cli(registry, "export", "r", path).err
+    cli(registry, "export", "r", path, "--key", "student")
+    assert load_file(path) == {"w": 0}
+
+
 def test_another_suffix_is_refused(registry, tmp_path):
     with pytest.raises(tk.InvalidInputError, match=r"ends in \.safetensors"):
         registry.export("r", tmp_path / "model.onnx")

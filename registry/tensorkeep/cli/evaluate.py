@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.cli.move import Key
+from tensorkeep.cli.move import Key, advice_for_commands
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.refs import Target, parse_run
 
@@ -97,7 +97,7 @@ def evaluate(
         def score(ref: str) -> "Result":
             # The user's own function may draw a bar of its own.
             bar = output.progress(f"Scoring on {chosen}") if data else nullcontext(None)
-            with bar as progress, _quiet(json):
+            with bar as progress, _quiet(json), advice_for_commands():
                 return job(ref, progress)
 
         if watch:
@@ -124,6 +124,7 @@ def _follow(run: Target, results: Iterator["Result"], json: bool) -> None:
     scored = output.count(failed.count(False), "checkpoint")
     output.warn(f"{run} has ended. This watcher scored {scored}{tail}", "dim")
     if any(failed):
+        output.warn(f"No watcher tries those again; `tensorkeep eval {run}@STEP …` does.", "dim")
         raise typer.Exit(1)
 
 

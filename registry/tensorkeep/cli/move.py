@@ -1,11 +1,14 @@
 """`import` and `export`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkeep.cli import output
+from tensorkeep.errors import MismatchError, NotFoundError
 from tensorkeep.refs import DEFAULT_PROJECT
 
 if TYPE_CHECKING:
@@ -16,6 +19,22 @@ Key = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The entry with the weights, if the state has several."),
 ]
+
+
+@contextmanager
+def advice_for_commands() -> Iterator[None]:
+    """The errors of loading advise a caller in Python. Say what a command's user can do."""
+    try:
+        yield
+    except (MismatchError, NotFoundError) as error:
+        message = str(error).replace("`key`", "--key")
+        differences, _, advice = message.rpartition("\n")
+        if "`load_into" in advice:
+            message = (
+                f"{differences}\nMake --model build the model as it was saved, or choose another"
+                " entry of the state with --key."
+            )
+        raise type(error)(message) from error
 
 
 @app.command("import", rich_help_panel="Move")
@@ -87,6 +106,6 @@ def export(
     key: Key = None,
 ) -> None:
     """Write a checkpoint as a file that needs no tensorkeep to read."""
-    with output.progress(f"Writing {file}"):
+    with output.progress(f"Writing {file}"), advice_for_commands():
         path = output.registry(context).export(ref, file, key=key)
     output.say(f"Wrote {path} ({output.size(path.stat().st_size)}).")
