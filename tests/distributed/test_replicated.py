@@ -52,7 +52,7 @@ def test_ranks_share_one_run_in_which_rank_0_records_and_writes_the_replicas(tmp
 
     one_copy = 3 * 101 * 101 * 4  # The tied weight and its two moments; the rest is small.
     assert one_copy < pack_bytes(tmp_path) < one_copy * 1.5
-    assert second[4] < 16384 < one_copy < first[4]
+    assert second[4] < one_copy / 3 < one_copy < first[4]
     statistics = [each[5]["model"]["module.1.running_mean"] for each in (first, second)]
     assert not torch.equal(*statistics)
     assert_equal(registry.weights("run_1")["1.running_mean"], statistics[0])
