@@ -63,6 +63,7 @@ services:
       - -s3.port.iceberg=0
     environment:
       <<: *credentials
+      # One volume at a time, not seven.
       WEED_MASTER_VOLUME_GROWTH_COPY_1: "1"
     ports: ["${ADDRESS}:8333:8333"]
     volumes: ["s3:/data"]

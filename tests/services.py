@@ -158,6 +158,8 @@ def seaweed_ports(ports, folder):
 
 
 class S3:
+    """For its first 15 s, SeaweedFS holds back every upload after the first."""
+
     def __init__(self, weed, folder):
         self.weed, self.folder = weed, folder
         self._ports = free_ports(8)
@@ -184,7 +186,7 @@ class S3:
             *("-volume.max=32", "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"),
             *seaweed_ports(self._ports, self.folder),
         ]
-        # A master that has just started waits 15 s before it adds a second volume.
+        # One volume at a time, not seven.
         environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("a") as log:
             self._process = subprocess.Popen(
