@@ -30,6 +30,7 @@ from tensorkeep.formats.names import hints, stem
         ("recovery-11-500.pth.tar", "", 11, {}),
         ("seed_1_epoch_2.pt", "seed_1", 2, {}),
         ("20_net_G.pth", "net_G", 20, {}),
+        ("2_fold.pt", "2_fold", None, {}),
         ("3d_unet.pt", "3d_unet", None, {}),
         ("model_20k.pt", "", 20_000, {}),
         ("vit_21k.pt", "vit_21k", None, {}),

@@ -76,6 +76,13 @@ def test_steps_are_committed_in_numeric_order_whatever_the_file_times(registry, 
     assert snapshot(exp) == before
 
 
+def test_the_end_of_an_epoch_follows_the_saves_within_it(registry, exp):
+    for name, value in (("end", 3), ("1000", 2), ("500", 1)):
+        save(exp / f"checkpoint-epoch007-{name}.tar", value, epoch=7)
+    registry.import_path(exp)
+    assert [value_of(registry, each) for each in registry.checkpoints("exp")] == [1, 2, 3]
+
+
 def test_several_runs_in_one_folder_get_their_metric_and_config(registry, exp):
     for run, score in (("tumor", 0.7312), ("tumor_1", 0.8)):
         save(exp / "models" / f"network_{run}_key_metric={score}.pt", score)

@@ -13,13 +13,14 @@ _DATE = re.compile(
     rf"{_START}20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T]\d\d(?:[-_:.]?\d\d){{1,2}})?(?!\d)"
 )
 # A second number, as in "epoch3-500", is a batch or a score. It does not name another run.
-_COUNT = rf"[-_= ]?(\d{{1,18}}|\d{{1,6}}k)(?:[-_](?:batch[-_=]?)?\d+(?:\.\d+)?)?{_END}"
+_COUNT = rf"[-_= ]?(\d{{1,18}}|\d{{1,6}}k)(?:[-_](?:batch[-_=]?)?(\d{{1,18}})(\.\d+)?)?{_END}"
 _STEP = re.compile(rf"{_START}(?:global_?)?(?:steps?|iter(?:s|ation)?|it){_COUNT}", re.I)
 _EPOCH = re.compile(rf"{_START}(?:epochs?|ep|e){_COUNT}", re.I)
 _NUMBERED = re.compile(rf"{_START}(?:checkpoint|ckpt|model|snapshot|recovery){_COUNT}", re.I)
-_LEADING = re.compile(r"^(\d{1,18})(?=[-_][A-Za-z])")
+_REPEATS = "seed|fold|run|version|exp|trial|rank|split"
+_LEADING = re.compile(rf"^(\d{{1,18}})(?=[-_](?!{_REPEATS})[a-z])", re.I)
 _TRAILING = re.compile(r"(?<![A-Za-z0-9])(?<!\d\.)(\d{1,18})[-_. ]*$")
-_NOT_A_STEP = re.compile(rf"{_START}(?:seed|fold|run|version|exp|trial|rank|split)[-_=]$", re.I)
+_NOT_A_STEP = re.compile(rf"{_START}(?:{_REPEATS})[-_=]$", re.I)
 _VERSION = re.compile(
     r"(?:(?<=last-)|(?<=\d-)|(?<=best-))v\d+$|(?: - Copy| copy(?: \d+)?)?(?: \(\d+\))?$"
 )
@@ -59,6 +60,7 @@ class Hints:
     number: int | None  # A number that no word explains, as in "detector_500".
     metrics: dict[str, float]
     last: bool
+    batch: int | None  # How far into its epoch, as in "epoch3-500".
 
     @property
     def position(self) -> int | None:
@@ -74,6 +76,8 @@ def hints(name: str) -> Hints:
     # What has been understood is replaced by NUL, which no file name holds.
     text = _DATE.sub("\0", _VERSION.sub("", name))
     text, step = _take(_STEP, text)
+    within = _EPOCH.search(text)
+    batch = int(within[2]) if within and within[2] and not within[3] else None
     text, epoch = _take(_EPOCH, text)
     metrics = {}
     while match := next(filter(None, (pattern.search(text) for pattern in _METRICS)), None):
@@ -90,7 +94,7 @@ def hints(name: str) -> Hints:
             text, number = text[: match.start()], int(match[1])
         if number is None:
             text, number = _take(_LEADING, text)
-    return Hints(_trimmed(text), step, epoch, number, metrics, last)
+    return Hints(_trimmed(text), step, epoch, number, metrics, last, batch)
 
 
 def _take(pattern: re.Pattern[str], text: str) -> tuple[str, int | None]:

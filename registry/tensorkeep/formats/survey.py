@@ -1,5 +1,6 @@
 """Combine what names and contents say of each checkpoint, and put a run's in order."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,8 +51,9 @@ def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
             modified = _modified(candidate.path)
         except UnreadableError:  # Reported when it is loaded.
             return ()
-        unnumbered = named.position is None
-        return step is None, step, named.last, unnumbered, named.position, modified, candidate.path
+        batch = math.inf if named.batch is None else named.batch
+        by_name = named.last, named.position is None, named.position, batch
+        return step is None, step, by_name, modified, candidate.path
 
     return sorted(candidates, key=position)
 
