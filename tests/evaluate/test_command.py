@@ -2,10 +2,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from munch import Munch
 from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.evaluate.job import score_checkpoint
+from tensorkeep.evaluate.plugins import built
 from tests.evaluate.thresholds import cut_at
 from tests.support import missing
 
@@ -95,6 +97,31 @@ def test_a_model_that_does_not_fit_gets_advice_that_a_command_can_follow(registr
     *differences, advice = cli(registry, "eval", "wide", *DATA).err.splitlines()
     assert "  bias: (2,) saved, (3,) in the model" in differences
     assert advice.startswith("Make --model build the model as it was saved")
+
+
+def test_build_gets_the_config_unless_its_argument_is_for_something_else():
+    def width(build):
+        return built(build, Munch(width=7)).out_features
+
+    assert width(lambda c=None: nn.Linear(1, c.width)) == 7
+    assert width(lambda model_cfg=(): nn.Linear(1, model_cfg.width)) == 7
+    assert width(lambda *, config: nn.Linear(1, config.width)) == 7
+    assert width(lambda classes=3: nn.Linear(1, classes)) == 3
+    assert width(lambda *, weights=None: nn.Linear(1, weights or 3)) == 3
+    with pytest.raises(tk.InvalidInputError, match=r"depth\. .* config has the keys width\."):
+        width(lambda config: config.depth)
+
+
+def test_input_chooses_among_the_splits_of_a_file(registry, cli):
+    with h5py.File("data.h5", "w") as file:
+        for split, labels in (("train", [0, 0, 0, 0]), ("val", [0, 0, 1, 1])):
+            file[f"{split}/image"], file[f"{split}/label"] = [[0.0], [1.0], [2.0], [3.0]], labels
+        file["val/classes"] = ["low", "high"]
+    assert "as in --input /train/image." in cli(registry, "eval", "r", *DATA).err
+    for more in ("/train/image", "/val/image --label /val/label"):
+        done = cli(registry, "eval", "r", *DATA, "--input", *more.split())
+        assert registry.get("r").metrics["eval/accuracy"] == (1 if "val" in more else 0.5)
+    assert done.err.count("classes (2 long)") == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -1,8 +1,11 @@
 """Score a classifier on the samples of an HDF5 file."""
 
 import os
+import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +33,10 @@ class Scores:
 
 @dataclass(frozen=True)
 class Classification:
-    """Scores a model against the labels in `data`. `input` defaults to the signature's."""
+    """Scores a model against the labels in `data`. `input` defaults to the signature's.
+
+    An `input` such as "/val/image" also chooses the group that holds the samples.
+    """
 
     data: str | os.PathLike[str]
     input: str | None = None
@@ -40,8 +46,21 @@ class Classification:
 
     def check(self, signature: Signature) -> None:
         """Raise now for what would fail with every checkpoint."""
-        with Samples(self.data) as samples:
+        with self._samples as samples:
             next(replace(self, batch_size=1)._batches(samples, signature))
+
+    @property
+    def _group(self) -> str:
+        return posixpath.dirname(self.input) if self.input and self.input[0] == "/" else "/"
+
+    @cached_property
+    def _samples(self) -> Samples:
+        try:
+            return Samples(self.data, group=self._group)
+        except InvalidInputError as error:
+            field = self.input or "image"
+            message = re.sub(r"group='(.*)'", lambda m: f"--input {m[1]}/{field}", str(error))
+            raise InvalidInputError(message) from error
 
     def __call__(
         self,
@@ -55,7 +74,7 @@ class Classification:
         truths: list[torch.Tensor] = []
         guesses, losses, done = [], [], 0
         model.eval()
-        with Samples(self.data) as samples, torch.no_grad():
+        with self._samples as samples, torch.no_grad():
             for inputs, labels in self._batches(samples, signature):
                 with torch.autocast(device.type, enabled=self.amp):
                     output = model(inputs.to(device, dtype))
@@ -111,6 +130,7 @@ class Classification:
         yield torch.stack(inputs), labels
 
     def _field(self, sample: dict[str, Any], name: str, flag: str, index: int) -> Any:
+        name = name.removeprefix(posixpath.join(self._group, ""))
         if name not in sample:
             raise InvalidInputError(
                 f"Sample {index} of {self.data} has no field {name!r}. Its fields are"

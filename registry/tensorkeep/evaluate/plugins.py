@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from tensorkeep.errors import InvalidInputError, TensorkeepError
 
 _LIBRARIES = (Path(torch.__file__).parent.parent, Path(inspect.__file__).parent)
 _OURS = Path(__file__).parent.parent
+_CONFIG = re.compile(r"(?:\w+_)?(?:config|cfg|conf|hparams)")
 
 
 @contextmanager
@@ -76,8 +79,15 @@ def find(spec: str) -> Callable[..., Any]:
 def built(build: Callable[..., Any], config: Munch) -> torch.nn.Module:
     """`build(config)`, or `build()` if it takes no argument."""
     name = f"{getattr(build, '__name__', 'build')}()"
-    with user_code(name):
-        model = build(config) if _takes_config(build) else build()
+    try:
+        with user_code(name):
+            model = _with_config(build, config)()
+    except InvalidInputError as error:
+        if not isinstance(error.__cause__, AttributeError | KeyError):
+            raise
+        keys = ", ".join(map(str, config))
+        held = f"has the keys {keys}" if keys else "is empty"
+        raise InvalidInputError(f"{error}. The checkpoint's config {held}.") from error
     if not isinstance(model, torch.nn.Module):
         raise InvalidInputError(
             f"{name} returned a {type(model).__name__}. Return the model, a torch.nn.Module."
@@ -85,10 +95,13 @@ def built(build: Callable[..., Any], config: Munch) -> torch.nn.Module:
     return model
 
 
-def _takes_config(build: Callable[..., Any]) -> bool:
-    for first in inspect.signature(build).parameters.values():
-        if first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
-            return False
-        # `build(num_classes=10)` has an argument, but a config is not what it wants.
-        return first.default is first.empty or first.name in ("config", "cfg", "conf", "hparams")
-    return False
+def _with_config(build: Callable[..., Any], config: Munch) -> Callable[[], Any]:
+    first = next(iter(inspect.signature(build).parameters.values()), None)
+    if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
+        return build
+    named = _CONFIG.fullmatch(first.name)
+    if first.kind is first.KEYWORD_ONLY:
+        return partial(build, **{first.name: config}) if named else build
+    # `build(num_classes=10)` has an argument, but a config is not what it wants.
+    wanted = named or first.default is first.empty or first.default is None
+    return partial(build, config) if wanted else build
