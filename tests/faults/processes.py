@@ -93,15 +93,16 @@ class Child:
         os.kill(self.pid, signal.SIGCONT)
 
 
-def before_each_step(action, patch=setattr):
+def preceded(action, kind, function):
+    def call(*arguments, **options):
+        action(kind)
+        return function(*arguments, **options)
+
+    return call
+
+
+def before_each_step(action):
     """Call `action(kind)` before each fsync, unlink and commit: the points where state lasts."""
-
-    def preceded(kind, function):
-        def call(*arguments, **options):
-            action(kind)
-            return function(*arguments, **options)
-
-        return call
 
     @contextmanager
     def transaction(self, mode, original=Database._transaction):
@@ -110,9 +111,9 @@ def before_each_step(action, patch=setattr):
             if mode == "gate":
                 action("commit")
 
-    patch(os, "fsync", preceded("fsync", os.fsync))
-    patch(os, "unlink", preceded("unlink", os.unlink))
-    patch(Database, "_transaction", transaction)
+    os.fsync = preceded(action, "fsync", os.fsync)
+    os.unlink = preceded(action, "unlink", os.unlink)
+    Database._transaction = transaction
 
 
 def die_at(step):

@@ -9,8 +9,10 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.catalog import holds
+from tensorkeep.vault import writing
+from tensorkeep.vault.jobs import Job
 from tests.faults import disk
-from tests.faults.processes import STRESS, Child, before_each_step, freeze
+from tests.faults.processes import STRESS, Child, before_each_step, freeze, preceded
 from tests.faults.states import decided, state, steps, train
 from tests.support import eventually
 
@@ -20,26 +22,37 @@ def briefly():
     os.environ["TENSORKEEP_LEASE_SECONDS"] = "0.2"
 
 
-def freeze_at(step, say):
+MOMENTS = {
+    "a file half written": (os, "replace"),
+    "nothing pinned yet": (writing._Writer, "_pin"),
+    "all written": (Job, "commit"),
+}
+
+
+def freeze_at(moment, say):
+    """One of the MOMENTS, or the number of an fsync or unlink."""
     counter, lock = itertools.count(), threading.Lock()
 
     def action(kind):
         with lock:
-            if kind != "commit" and next(counter) == step:
+            if kind != "commit" and next(counter) == (0 if moment in MOMENTS else moment):
                 freeze(say)
                 del os.environ["TENSORKEEP_LEASE_SECONDS"]
 
     briefly()
-    before_each_step(action)
+    if moment in MOMENTS:
+        setattr(*MOMENTS[moment], preceded(action, moment, getattr(*MOMENTS[moment])))
+    else:
+        before_each_step(action)
 
 
 def outlast(registry, kind):
     eventually(lambda: not registry._vault.query(lambda tx: holds.live(tx, kind)))
 
 
-def frozen_save(registry, say, step):
+def frozen_save(registry, say, moment):
     with registry.start_run("b") as run:
-        freeze_at(step, say)
+        freeze_at(moment, say)
         checkpoint = run.save(state(1), step=1).result()
         say("saved")
     say(checkpoint)
@@ -51,9 +64,9 @@ def test_a_frozen_writer_whose_files_and_shared_tensors_were_freed_saves_again(
     registry = any_registry
     train(registry, "a", [0])
     backup, freezes, expired = disk.Backup(registry, tmp_path / "backup"), 0, 0
-    for step in itertools.count(0, 1 if STRESS > 1 else 3):
+    for moment in itertools.chain(MOMENTS, itertools.count() if STRESS > 1 else ()):
         backup.restore()
-        with Child(registry, frozen_save, step) as child:
+        with Child(registry, frozen_save, moment) as child:
             if child.hear() != "frozen":
                 break
             freezes += 1
@@ -64,13 +77,13 @@ def test_a_frozen_writer_whose_files_and_shared_tensors_were_freed_saves_again(
             child.wait()
         disk.assert_gc_leaves_no_debris(registry)
         assert disk.assert_all_whole(registry) == child.heard[-1:]
-    assert expired >= 2
+    assert expired >= len(MOMENTS)
     tally(freezes=freezes, jobs_closed=expired)
 
 
 def frozen_compaction(registry, say):
     registry.runs()
-    freeze_at(0, say)
+    freeze_at("a file half written", say)
     with pytest.raises(tk.UnavailableError, match="given up as dead"):
         registry.compact()
 

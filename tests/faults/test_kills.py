@@ -7,6 +7,8 @@ import time
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.maintenance import prune as pruning
+from tensorkeep.refs import parse_run
 from tests.faults import disk
 from tests.faults.processes import STRESS, Child, die_at
 from tests.faults.states import noise, state, steps, train
@@ -24,18 +26,15 @@ def before_save(registry):
 
 
 def routine(registry, say):
-    from tensorkeep.maintenance import prune
-    from tensorkeep.refs import parse_run
-
     say("ready")
-    prune.routine(registry._vault, parse_run("a"), registry._ask)
+    pruning.routine(registry._vault, parse_run("a"), registry._ask)
 
 
 def before_routine(registry):
     """One more save than the policy has seen, as if the trainer died just after it."""
     train(registry, "a", range(3), keep=tk.Keep(last=2, optimizer_last=1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorkeep.maintenance.prune.routine", lambda *_: [])
+        patch.setattr(pruning, "routine", lambda *_: [])
         train(registry, "a", [3])
     return {2, 3}, {1}
 

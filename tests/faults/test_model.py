@@ -55,9 +55,10 @@ class Machine(RuleBasedStateMachine):
     def live(self, run):
         return [each for each in self.saved if each.run == run and not each.trashed]
 
-    @initialize()
-    def begin(self):
+    @initialize(pin=PLACES)
+    def begin(self, pin):
         self.save("a", [1, 0, 2])
+        self.pin_or_unpin(pin)
 
     @rule(run=RUNS, losses=st.lists(st.integers(0, 3), min_size=1, max_size=2))
     def save(self, run, losses):
@@ -174,7 +175,8 @@ class Machine(RuleBasedStateMachine):
             assert_whole(self.registry, checkpoint)
 
     def teardown(self):
-        self.release()
+        self.rebuild("lost")
+        self.agrees_with_the_model()
         disk.assert_gc_leaves_no_debris(self.registry)
         self.counts["sequences"] += 1
 

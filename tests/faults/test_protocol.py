@@ -9,12 +9,12 @@ import pytest
 from sqlalchemy.exc import IntegrityError
 
 import tensorkeep as tk
-from tensorkeep.catalog import blobs, holds, jobs, tables
+from tensorkeep.catalog import blobs, holds, jobs, marks, tables
 from tensorkeep.catalog.database import Database, DisconnectedError
 from tensorkeep.maintenance import rebuild
 from tensorkeep.store.folder import FolderStore
 from tensorkeep.vault import reading, writing
-from tensorkeep.vault.jobs import open_job
+from tensorkeep.vault.jobs import Job, open_job
 from tests.faults import disk
 from tests.faults.processes import Child
 from tests.faults.states import assert_whole, state, steps, train
@@ -111,6 +111,15 @@ def test_files_are_synced_before_the_commit_and_marked_after_it(registry, monkey
     assert inode(marker.parent) in seen[commit:]
 
 
+def test_bytes_that_change_after_they_are_hashed_are_not_stored(registry, monkeypatch):
+    changing = state(0)
+    with registry.start_run("a") as run:
+        once_before(monkeypatch, Job, "new_pack", changing["model"]["head"].zero_)
+        with pytest.raises(tk.ConflictError, match="changed while it was being saved"):
+            run.save(changing["model"], step=0, background=False)
+    assert disk.files(registry, "packs") == registry.checkpoints("a") == []
+
+
 @pytest.mark.parametrize("moment", ["before the pin", "before the commit"])
 def test_a_save_keeps_what_it_reuses_from_a_collector(any_registry, monkeypatch, moment):
     registry = any_registry
@@ -148,8 +157,6 @@ def test_a_commit_whose_outcome_is_unknown_counts_once(any_registry, monkeypatch
 
 
 def test_a_pin_whose_outcome_was_unknown_reaches_the_store(registry, monkeypatch):
-    from tensorkeep.catalog import marks
-
     train(registry, "a", [0])
     lose_the_answer(monkeypatch, marks, "add")
     registry.pin("a")
@@ -167,6 +174,16 @@ def test_a_job_that_expired_while_its_start_was_in_doubt_stays_closed(registry, 
     saved = train(registry, "a", [0])
     registry.gc()
     assert disk.assert_all_whole(registry) == saved
+
+
+def test_a_backup_cannot_commit_a_job_whose_files_were_swept(registry, monkeypatch):
+    train(registry, "a", [0])
+    with pytest.raises(tk.ConflictError, match="older"), open_job(registry._vault, "save") as job:
+        backup = disk.Backup(registry)
+        monkeypatch.setattr(holds, "has_exited", lambda _: True)
+        assert registry.gc().dead_jobs == 1
+        backup.restore_catalog()
+        job.commit(lambda tx: jobs.complete(tx, job.id))
 
 
 def test_a_backup_is_refused_as_soon_as_the_store_has_any_later_mark(registry, monkeypatch):

@@ -2,13 +2,13 @@ import time
 
 import pytest
 
+from tensorkeep.catalog import checkpoints
+
 
 class ModelRegistry:
     """Stands where maintenance asks MLflow. `versions` is None while there is no answer."""
 
     def __init__(self, registry):
-        from tensorkeep.catalog import checkpoints
-
         self.versions = {}
         self.meanwhile = lambda: None
         with registry._vault.change() as tx:

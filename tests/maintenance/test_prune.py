@@ -1,8 +1,12 @@
 import logging
 
 import pytest
+import torch
 
 import tensorkeep as tk
+from tensorkeep.catalog import checkpoints
+from tensorkeep.refs import parse_run
+from tensorkeep.vault.vault import Vault
 from tests.faults import disk
 from tests.faults.states import TENSOR, assert_whole, decided, state, steps, train
 
@@ -122,8 +126,6 @@ def test_an_idle_run_comes_down_to_its_best(registry, wait):
 
 
 def test_thirty_saves_stay_within_five_checkpoints_with_no_scheduler(registry):
-    import torch
-
     size = 1 << 18
     with registry.start_run("a", keep=tk.Keep(last=3)) as run:
         for step in range(30):
@@ -150,8 +152,6 @@ def test_all_that_a_mistyped_policy_removes_can_be_undone(registry):
 
 
 def test_what_a_watcher_waits_for_stays(registry):
-    from tensorkeep.refs import parse_run
-
     train(registry, "a", range(3))
     registry._source.watch("hold", parse_run("a"), "eval")
     registry._source.record("a@0", {"acc": 1}, "eval")
@@ -174,6 +174,15 @@ def test_what_is_registered_stays_and_so_does_all_while_there_is_no_answer(regis
     assert decided(registry.prune("a", keep=keep).removed) == [0]
 
 
+def test_retention_asks_the_same_mlflow_from_any_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vault = Vault(str(tmp_path / "registry"), None, "sqlite:///mlflow.db?timeout=5")
+    vault.open(create=True)
+    vault.changed(vault.remember_mlflow)
+    monkeypatch.chdir("/")
+    assert Vault(vault.url).known_mlflow_uri == f"sqlite:///{tmp_path}/mlflow.db?timeout=5"
+
+
 @pytest.mark.parametrize("change", ["pin", "lease", "policy", "result", "promotion", "rm"])
 def test_a_plan_is_checked_again_by_the_transaction_that_trashes(any_registry, mirrored, change):
     registry = any_registry
@@ -182,8 +191,6 @@ def test_a_plan_is_checked_again_by_the_transaction_that_trashes(any_registry, m
     other = disk.reopened(registry)
 
     def promotion():
-        from tensorkeep.catalog import checkpoints
-
         with other._vault.change() as tx:
             checkpoints.update(tx, [first.id], mirrored=2)
 

@@ -1,5 +1,6 @@
 import shutil
 
+import h5py
 import pytest
 
 import tensorkeep as tk
@@ -108,6 +109,19 @@ def test_a_run_that_saved_since_the_backup_does_not_count_as_idle(registry, wait
     registry.rebuild()
     registry.set_policy("a", keep)
     assert registry.prune().removed == []
+
+
+def test_attached_samples_come_back_and_no_policy_takes_them(registry, tmp_path):
+    with h5py.File(path := tmp_path / "samples.h5", "w") as file:
+        file["label"] = [1, 2, 3]
+    with registry.start_run("a") as run:
+        run.attach_samples(path)
+    train(registry, "a", range(2), keep=tk.Keep(last=1, max_bytes=1))
+    registry.gc(empty_trash=True)
+    registry = disk.lose_catalog(registry)
+    assert registry.rebuild().checkpoints == 1
+    (attachment,) = registry.attachments("a")
+    assert registry.attachment_path(attachment).read_bytes() == path.read_bytes()
 
 
 def test_another_registrys_catalog_harms_neither_store(registry, tmp_path):
