@@ -282,11 +282,11 @@ class _Logger(Logger):
 
     @property
     def name(self) -> str:
-        return self._callback._wanted.target.project
+        return self._callback._wanted.target.run or ""
 
     @property
-    def version(self) -> str | None:
-        return self._callback._wanted.target.run
+    def version(self) -> str:
+        return ""  # The progress bar would show the last four letters of a name.
 
     @property
     def save_dir(self) -> str:
