@@ -1,5 +1,8 @@
 import copy
+import dataclasses
 import random
+from argparse import Namespace
+from collections import deque
 
 import numpy as np
 import pytest
@@ -115,3 +118,64 @@ def test_a_slimmed_checkpoint_restores_all_but_the_optimizer(registry):
     assert restored(registry, state, "run@3").step == 3
     assert len(state["losses"]) == 4
     assert list(registry.load("run@3")) == list(state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    model: object
+    epoch: int
+
+
+@pytest.mark.parametrize("holder", [Training, Namespace, lambda **parts: deque(parts.values())])
+def test_a_model_is_loaded_wherever_save_finds_it(registry, holder):
+    model, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved(registry, {"held": holder(model=model, epoch=3)})
+    restored(registry, state := {"held": holder(model=target, epoch=0)})
+    assert_same(target.state_dict(), model.state_dict())
+    assert state["held"] == holder(model=target, epoch=3)
+
+
+@pytest.mark.parametrize("form", [lambda model: model, nn.Module.state_dict])
+def test_entries_that_share_memory_each_get_their_own_values(registry, form):
+    model, best, target = (nn.Linear(2, 2) for _ in range(3))
+    saved(registry, {"best": best, "model": model, "a": torch.ones(()), "b": torch.full((), 2.0)})
+    state = {"best": target.state_dict(), "model": form(target)}
+    restored(registry, state := state | dict.fromkeys("ab", torch.zeros(())))
+    assert_same([target.state_dict(), state["best"]], [model.state_dict(), best.state_dict()])
+    assert (state["a"], state["b"]) == (1, 2)
+
+
+def test_a_state_dict_is_matched_as_its_module_would_be(registry):
+    model, a, b = nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2).double()
+    saved(registry, {"model": nn.DataParallel(model), "epoch": 1})
+    restored(registry, {"model": a.state_dict()})
+    restored(registry, b.state_dict())
+    assert_same([a.state_dict(), b.float().state_dict()], [model.state_dict()] * 2)
+    for other in (nn.Linear(2, 3), nn.Linear(2, 2, bias=False)):
+        with pytest.raises(tk.MismatchError):
+            restored(registry, {"model": other.state_dict()})
+
+
+def test_an_object_gets_its_tensors_on_the_devices_it_had_them(registry):
+    class Average:
+        def __init__(self, device):
+            self.shadow = [torch.ones(2, device=device)]
+
+        def state_dict(self):
+            return {"shadow": self.shadow}
+
+        def load_state_dict(self, state):
+            self.shadow = state["shadow"]
+
+    saved(registry, {"average": Average("cpu")})
+    restored(registry, {"average": (average := Average("meta"))})
+    assert average.shadow[0].is_meta
+
+
+def test_running_stats_resume(registry):
+    before, after = tk.Stats(), tk.Stats()
+    before.update({"loss": 1}, n=torch.tensor(3))
+    saved(registry, {"stats": before})
+    restored(registry, {"stats": after})
+    after.update({"loss": 5})
+    assert_same([after["loss"].count, after["loss"].mean], [4, 2.0])

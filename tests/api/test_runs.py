@@ -1,4 +1,5 @@
 import dataclasses
+import multiprocessing
 import os
 import signal
 import socket
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.weights import staging
 from tests.states import assert_same
 from tests.support import eventually, sample
 
@@ -228,3 +231,57 @@ def test_attached_samples_outlive_their_file_and_are_no_checkpoint(registry, tmp
     assert (attachment.name, attachment.step) == ("val.h5", 5)
     assert registry.attachment_path(attachment).read_bytes() == original
     assert [each.step for each in registry.checkpoints("r")] == [1]
+
+
+def test_a_run_left_open_in_a_child_process_is_closed(registry):
+    def train():
+        run = registry.start_run("r")
+        run.log({"loss": 1}, step=0)
+        run.save({"w": torch.ones(1_000_000)}, step=0)
+
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join()
+    run = registry.run("r")
+    assert (run.status, run.checkpoints, run.metrics) == ("finished", 1, {"loss": 1})
+
+
+def test_threads_may_log_at_once(registry):
+    def log(name):
+        for step in range(10_000):
+            run.log({name: 1.0}, step=step)
+
+    with registry.start_run("r") as run, ThreadPoolExecutor() as pool:
+        list(pool.map(log, "abcd"))
+    assert [run.stats[name].count for name in "abcd"] == [10_000] * 4
+    assert [len(registry.history("r", name)) for name in "abcd"] == [10_000] * 4
+
+
+def interrupt(monkeypatch, module, name, action):
+    """Run `action` once, just after the first call of that function."""
+    original = getattr(module, name)
+
+    def interrupted(*arguments, **options):
+        monkeypatch.setattr(module, name, original)
+        result = original(*arguments, **options)
+        action()
+        return result
+
+    monkeypatch.setattr(module, name, interrupted)
+
+
+def test_a_save_from_a_signal_handler_leaves_both_checkpoints_whole(registry, monkeypatch):
+    states = [{name: torch.randn(10_000) for name in "ab"} for _ in range(2)]
+    with registry.start_run("r") as run:
+        interrupt(monkeypatch, staging, "_copy", lambda: run.save(states[1], step=1))
+        run.save(states[0], step=0)
+    assert_same([registry.load("r@0"), registry.load("r@1")], states)
+
+
+def test_a_state_that_changes_under_a_streaming_save_is_not_committed(registry, monkeypatch):
+    state = {name: torch.randn(10_000) for name in "ab"}
+    with registry.start_run("r") as run:
+        interrupt(monkeypatch, staging, "_copy", lambda: state["b"].add_(1))
+        with pytest.raises(tk.ConflictError, match="changed while"):
+            run.save(state, step=0, background=False)
+    assert registry.checkpoints("r") == []

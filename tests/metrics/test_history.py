@@ -80,3 +80,22 @@ def test_a_spike_and_a_nan_survive_downsampling_a_million_points():
     shown = tk.Series(steps, values, steps * 1.0).downsample(1000)
     assert len(shown) < 1100
     assert {0, 123_457, 123_458, 654_321, 999_999} <= set(shown.steps.tolist())
+
+
+def test_points_between_the_restored_step_and_the_next_one_logged_are_abandoned(registry):
+    train(registry, range(500, 901, 50), 1, save=600)
+    train(registry, [700, 800], 2, restore=True)
+    assert registry.history("r", "loss") == [(500, 1), (550, 1), (600, 1), (700, 2), (800, 2)]
+
+
+def test_checkpoints_may_count_epochs_where_metrics_count_iterations(registry):
+    state = {"w": torch.ones(1)}
+    for epochs in (range(5), range(3, 4)):
+        with registry.start_run("r", resume=True) as run:
+            run.restore(state)
+            for epoch in epochs:
+                run.log({"loss": 1} | ({"rare": 1} if epoch != 3 else {}), step=epoch * 100)
+                if epoch == 2:
+                    run.save(state, step=epoch)
+    assert [step for step, _ in registry.history("r", "loss")] == [0, 100, 200, 300]
+    assert [step for step, _ in registry.history("r", "rare")] == [0, 100, 200]

@@ -182,6 +182,7 @@ def upgrade() -> None:
         sa.Column("id", serial, nullable=False),
         sa.Column("run_id", serial, nullable=False),
         sa.Column("restored_step", sa.BigInteger(), nullable=True),
+        sa.Column("restored_from", sa.Double(), nullable=True),
         sa.Column("rewound_to", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(["run_id"], ["tk_runs.id"], ondelete="RESTRICT"),
         sa.PrimaryKeyConstraint("id"),

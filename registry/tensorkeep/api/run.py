@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -61,7 +62,7 @@ class Run:
         self._leads = self._team.rank == 0
         """Only rank 0 records metrics, prunes, mirrors and ends the run."""
         self._process = os.getpid()
-        self._closed = False
+        self._closed = self._saving = False
         self._lock = threading.RLock()
         self._recorder = Recorder(self._vault.database, started.run_id, started.segment)
         self._staging: Staging | None = None
@@ -73,6 +74,9 @@ class Run:
         interval = min(_FLUSH_SECONDS, lifetime() / 4) if self._leads else None
         self._ticker = Chore("writing of metrics", self._tick, interval)
         _open.add(self)
+        if multiprocessing.parent_process():
+            # Such a process ends without running what `atexit` holds.
+            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
         if self._leads:
             direct.mirror.wake()
 
@@ -101,8 +105,10 @@ class Run:
         """
         from tensorkeep.weights.capture import capture
 
+        called = time.time()
+
         def store(draft: writing.Draft, label: Label) -> Checkpoint:
-            return writing.save(self._vault, draft, label, self._destination)
+            return writing.save(self._vault, draft, label, self._destination, called)
 
         return self._save(lambda: (capture(state), store), step, metrics, background)
 
@@ -123,12 +129,19 @@ class Run:
 
         with self._lock:
             self._check_open()
-            if self._team.size > 1:
-                self._let_save_end()  # It talks to the other ranks until then.
-            write, values = self._team.all(f"save at step {step}", prepare)
-            if self._leads:
-                self._recorder.add(dict(values), check_step(step))
-            return self._store(write, background)
+            # A signal handler may save in the middle of a save, and must leave its buffer alone.
+            nested, self._saving = self._saving, True
+            background = background and not nested
+            try:
+                if self._team.size > 1:
+                    self._let_save_end()  # It talks to the other ranks until then.
+                write, values = self._team.all(f"save at step {step}", prepare)
+                self._check_open()
+                if self._leads:
+                    self._recorder.add(dict(values), check_step(step))
+                return self._store(write, background)
+            finally:
+                self._saving = nested
 
     def _draft(self, captured: "Captured", background: bool) -> writing.Draft:
         from tensorkeep.weights.staging import Staging, streamed
@@ -154,7 +167,11 @@ class Run:
 
         future = self._in_flight = self._saver.submit(task)
         if not background:
-            self._await_save()
+            try:
+                self._await_save()
+            finally:
+                # After Ctrl-C too, the caller's tensors are still being read until then.
+                futures.wait([future])
         return future
 
     def _let_save_end(self) -> None:
@@ -189,9 +206,8 @@ class Run:
     def _resumed_from(self, checkpoint: Checkpoint) -> None:
         if not self._leads or (checkpoint.project, checkpoint.run) != (self.project, self.name):
             return
-        step = checkpoint.step
-        self._vault.database.retried(lambda: self._recorder.restored(step))
-        self._vault.changed(lambda tx: runs.note_restore(tx, self._started.token, step))
+        self._vault.database.retried(lambda: self._recorder.restored(checkpoint))
+        self._vault.changed(lambda tx: runs.note_restore(tx, self._started.token, checkpoint.step))
 
     def attach_samples(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
         """Store a copy of an HDF5 file with the run. It is durable when this returns."""
@@ -242,7 +258,7 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if error is None or not _is_failure(error):
             self.close()
             return
         try:
@@ -285,6 +301,10 @@ class Run:
                 log.warning("%s", warning)
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
 def flush_own(run: object) -> None:
     """Write what this process has logged to a run, so that it can read it back at once."""
     for each in list(_open):
@@ -294,7 +314,8 @@ def flush_own(run: object) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    crashed = _is_failure(error)
     for run in list(_open):
         try:
             run._close("failed" if crashed else "finished")

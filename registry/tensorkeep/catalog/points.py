@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import chunks, runs, segments, series
+from tensorkeep.records import Checkpoint
 
 POINT = struct.Struct("<qdd")
 """Step, value and time."""
@@ -24,12 +25,14 @@ class Chunk(NamedTuple):
 class Segment(NamedTuple):
     id: int
     restored_step: int | None
+    restored_from: float | None
     rewound_to: int | None
 
 
-def begin_segment(tx: Tx, run_id: int, restored_step: int | None) -> Segment:
-    insert = segments.insert().values(run_id=run_id, restored_step=restored_step)
-    return Segment(tx.scalar(insert.returning(segments.c.id)), restored_step, None)
+def begin_segment(tx: Tx, run_id: int, restored: Checkpoint | None) -> Segment:
+    step, saved = (restored.step, restored.created.timestamp()) if restored else (None, None)
+    insert = segments.insert().values(run_id=run_id, restored_step=step, restored_from=saved)
+    return Segment(tx.scalar(insert.returning(segments.c.id)), step, saved, None)
 
 
 def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
@@ -102,7 +105,7 @@ def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
 
 def read(tx: Tx, run_id: int, metric: str) -> list[tuple[Segment, bytes]]:
     """Every segment of the run, oldest first, with the packed points it has of this metric."""
-    query = sa.select(segments.c.id, segments.c.restored_step, segments.c.rewound_to)
+    query = sa.select(*(segments.c[name] for name in Segment._fields))
     found = tx.rows(query.where(segments.c.run_id == run_id).order_by(segments.c.id))
     parts: dict[int, list[bytes]] = {row.id: [] for row in found}
     theirs = sa.select(chunks.c.segment_id, chunks.c.points).where(

@@ -108,6 +108,8 @@ segments = _table(
     Column("id", _Serial, primary_key=True),
     _link("run_id", "runs.id", index=True),
     Column("restored_step", BigInteger),
+    # When the restored checkpoint was saved.
+    Column("restored_from", Double),
     Column("rewound_to", BigInteger),
 )
 

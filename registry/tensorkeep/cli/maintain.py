@@ -127,10 +127,12 @@ def verify(context: typer.Context, as_json: Json = False) -> None:
                 say(f"  {tensor}")
         for problem in report.problems:
             say(problem, "red")
-        verdict = (
-            "All is whole" if report.ok else f"{count(len(report.damaged), 'checkpoint')} damaged"
-        )
-        say(f"Checked {size(report.bytes_checked)}. {verdict}.")
+        found = [
+            count(len(each), noun)
+            for each, noun in ((report.damaged, "damaged checkpoint"), (report.problems, "problem"))
+            if each
+        ]
+        say(f"Checked {size(report.bytes_checked)}: {' and '.join(found) or 'all is whole'}.")
         if report.damaged:
             say("Restore the files named from a backup, or `tensorkeep rm` those checkpoints.")
     raise typer.Exit(0 if report.ok else 1)

@@ -7,6 +7,7 @@ from collections import deque
 from tensorkeep.catalog import points
 from tensorkeep.catalog.database import Database
 from tensorkeep.metrics.values import Values
+from tensorkeep.records import Checkpoint
 
 _CHUNK_BYTES = 256 * points.POINT.size
 
@@ -51,10 +52,10 @@ class Recorder:
         self._unwritten[metric, number] = packed
         return packed
 
-    def restored(self, step: int) -> None:
-        """What is logged from here on replaces what was logged after that step."""
+    def restored(self, checkpoint: Checkpoint) -> None:
+        """What is logged from here on replaces what was logged after that checkpoint."""
         with self._lock:
             self.flush()
             with self._database.write() as tx:
-                segment = points.begin_segment(tx, self._run_id, step)
+                segment = points.begin_segment(tx, self._run_id, checkpoint)
             self._segment, self._tails = segment.id, {}

@@ -54,20 +54,29 @@ class Series:
         return self[np.unique(np.concatenate([[0, len(self) - 1], finite, other]))]
 
 
+def _replaced(earlier: NDArray[Any], segment: Segment, own: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which of a metric's earlier points a segment abandons. `own` are the segment's."""
+    steps: NDArray[np.int64] = earlier["step"]
+    redone = steps >= own["step"][0] if len(own) else np.zeros(len(steps), bool)
+    if segment.restored_step is None:
+        return redone if len(own) else steps > segment.rewound_to
+    # What was logged up to the restored checkpoint led to it, and stays. The times tell, also
+    # where the metric counts iterations and the checkpoints count epochs.
+    if segment.rewound_to is not None:
+        redone |= earlier["time"] > segment.restored_from
+    return redone & (steps > segment.restored_step)
+
+
 def assemble(segments: Sequence[tuple[Segment, bytes]], *, abandoned: bool = False) -> Series:
     """The line by step; or, in logging order, the points that a rewind or a repeat replaced."""
     parts = [np.frombuffer(packed, _POINTS) for _, packed in segments]
-    masks, limit = [np.empty(0, bool)], np.iinfo(np.int64).max
-    for (segment, _), part in zip(reversed(segments), reversed(parts), strict=True):
-        masks.append(part["step"] < limit)
-        if len(part):
-            # What was logged up to the restored step led to this state, and is never abandoned.
-            first, restored = int(part["step"][0]), segment.restored_step
-            limit = min(limit, first if restored is None else max(first, restored + 1))
-        elif segment.rewound_to is not None:
-            limit = min(limit, segment.rewound_to + 1)
     logged = np.frombuffer(b"".join(packed for _, packed in segments), _POINTS)
-    line = np.flatnonzero(np.concatenate(masks[::-1]))
+    gone, start = np.zeros(len(logged), bool), 0
+    for (segment, _), part in zip(segments, parts, strict=True):
+        if start and (len(part) or segment.rewound_to is not None):
+            gone[:start] |= _replaced(logged[:start], segment, part)
+        start += len(part)
+    line = np.flatnonzero(~gone)
     steps = logged["step"][line]
     if not (steps[1:] > steps[:-1]).all():
         line = line[::-1][np.unique(steps[::-1], return_index=True)[1]]

@@ -1,9 +1,10 @@
 """Running statistics in constant memory."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from tensorkeep.errors import InvalidInputError
@@ -51,10 +52,12 @@ class Stats(Mapping[str, Summary]):
     def __init__(self) -> None:
         self._moments: dict[str, _Moments] = {}
         self._waiting: deque[tuple[str, float | Pending, int]] = deque()
+        self._lock = threading.RLock()
 
     def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
         """Count each value `n` times, as for the mean of a batch of `n`."""
-        if not n > 0:
+        n = n.item() if hasattr(n, "item") else n
+        if not isinstance(n, int | float) or not 0 < n < math.inf:
             raise InvalidInputError(f"`n` is how many samples the values stand for; got {n!r}.")
         self._add(gather(metrics), n)
 
@@ -63,18 +66,29 @@ class Stats(Mapping[str, Summary]):
         self._settle(wait=False)
 
     def _settle(self, *, wait: bool = True) -> dict[str, _Moments]:
-        waiting, moments = self._waiting, self._moments
-        while waiting:
-            name, value, n = waiting[0]
-            if not wait and type(value) is Pending and not value.ready():
-                break
-            waiting.popleft()
-            (moments.get(name) or moments.setdefault(name, _Moments())).add(float(value), n)
-        return moments
+        with self._lock:
+            waiting, moments = self._waiting, self._moments
+            while waiting:
+                name, value, n = waiting[0]
+                if not wait and type(value) is Pending and not value.ready():
+                    break
+                waiting.popleft()
+                (moments.get(name) or moments.setdefault(name, _Moments())).add(float(value), n)
+            return moments
 
     def reset(self) -> None:
-        self._waiting.clear()
-        self._moments = {}
+        self.load_state_dict({})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: astuple(moments) for name, moments in [*self._settle().items()]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._waiting.clear()
+            self._moments = {name: _Moments(*fields) for name, fields in state.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stats, (), {"_moments": self._settle()}
 
     def line(self) -> str:
         """Such as `avg_loss: 0.4312, avg_acc: 0.9000`."""
@@ -103,7 +117,7 @@ class Stats(Mapping[str, Summary]):
         return self._settle()[name].summary()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._settle())
+        return iter([*self._settle()])
 
     def __len__(self) -> int:
         return len(self._settle())

@@ -24,6 +24,14 @@ _BATCH = 16 << 20
 """Bytes hashed between two looks at the catalog."""
 
 
+class ChangedError(ConflictError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "The data changed while it was being saved, so nothing was stored. Pause whatever "
+            "writes to it, or save a state with background=True, which copies it."
+        )
+
+
 class Content(NamedTuple):
     """The bytes of one blob."""
 
@@ -124,10 +132,7 @@ class _Writer:
         content = self._contents[index]
         for block, expected in zip(content.blocks(), self._sums[index], strict=True):
             if not content.steady and checksum(block) != expected:
-                raise ConflictError(
-                    "The data changed while it was being saved, so nothing was stored. Pause "
-                    "whatever writes to it, or save a state with background=True, which copies it."
-                )
+                raise ChangedError
             yield Block(RAW, len(block), expected), block
 
     def _pin(self) -> set[str]:
@@ -165,9 +170,7 @@ def commit(
             _add(tx, manifest, written, destination)
         return checkpoints.by_ids(tx, [manifest.id])[manifest.id].checkpoint
 
-    checkpoint = job.commit(change)
-    job.vault.publish()
-    return checkpoint
+    return job.commit(change)
 
 
 def _add(tx: Tx, manifest: Manifest, written: Sequence[Written], destination: Destination) -> None:

@@ -9,7 +9,7 @@ from tensorkeep.store import tree
 from tensorkeep.store.tree import Node, Where
 from tensorkeep.weights.prefixes import Names, normalized_names
 
-_USUAL = ("model", "model_state_dict", "state_dict", "model_state", "net", "network", "params")
+USUAL = ("model", "model_state_dict", "state_dict", "model_state", "net", "network", "params")
 
 
 def is_tensor(node: Node) -> bool:
@@ -122,7 +122,7 @@ def find_weights(root: Node, key: object, owner: object) -> Entry:
     if is_state_dict(root) or (tree.is_mapping(root) and "wrappers" in root):
         return Entry((), root)
     top = {where: node for where, node in mappings if len(where) == 1}
-    for name in _USUAL:
+    for name in USUAL:
         if _has_weights(top.get((name,))):
             return Entry((name,), top[name,])
     if len(candidates) == 1:

@@ -14,8 +14,9 @@ from tensorkeep.weights.cropping import Cropped
 from tensorkeep.weights.entries import Entry
 from tensorkeep.weights.into import ModuleLoad
 from tensorkeep.weights.joining import saved_ranks, view_of
+from tensorkeep.weights.live import parts_of
 from tensorkeep.weights.loading import CPU, _Loader
-from tensorkeep.weights.restoring import Restore, parts_of
+from tensorkeep.weights.restoring import Restore
 from tensorkeep.weights.shards import is_dtensor, shard_of
 from tensorkeep.weights.stateful import RandomState, stateful
 from tensorkeep.weights.stored import Stored

@@ -1,7 +1,7 @@
 """Loading a checkpoint into the objects of a live state."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, MutableMapping, MutableSequence
 from typing import Any
 
 import torch
@@ -14,7 +14,18 @@ from tensorkeep.weights import entries
 from tensorkeep.weights.capture import SHARDED
 from tensorkeep.weights.entries import Entry
 from tensorkeep.weights.into import ModuleLoad
+from tensorkeep.weights.live import (
+    address,
+    has_attributes,
+    holds_live,
+    module_memory,
+    parts_of,
+    placed_like,
+    setter,
+)
 from tensorkeep.weights.loading import load_nodes
+from tensorkeep.weights.matching import match
+from tensorkeep.weights.prefixes import normalized_names
 from tensorkeep.weights.shards import is_dtensor
 from tensorkeep.weights.stateful import stateful
 from tensorkeep.weights.stored import Stored
@@ -25,19 +36,8 @@ class SlimmedError(MismatchError):
     """The state asks for an optimizer that the checkpoint no longer has."""
 
 
-def parts_of(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return [(key, value[key]) for key in value]
-    return list(enumerate(value)) if isinstance(value, list | tuple) else []
-
-
-def _holds_live(value: Any, *, tensors: bool, depth: int = 0) -> bool:
-    """Whether it holds something to load into, so that it cannot simply be replaced."""
-    if stateful(value) or (tensors and isinstance(value, torch.Tensor)):
-        return True
-    return depth <= tree.MAX_DEPTH and any(
-        _holds_live(part, tensors=tensors, depth=depth + 1) for _, part in parts_of(value)
-    )
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, OrderedDict) and hasattr(value, "_metadata")
 
 
 def _refuse_sharded(tensors: Iterable[torch.Tensor], where: Where) -> None:
@@ -54,10 +54,14 @@ class Restore:
         self._tensors: list[tuple[int, torch.Tensor]] = []
         self._values: list[tuple[Node, Callable[[Any], object], Where]] = []
         self._in_place: list[Node] = []
+        self._claimed: dict[int, int | None] = dict.fromkeys(module_memory(state))
+        """By address, the memory that a module fills, or the tensor of that index does."""
         root = stored.manifest.tree
-        if isinstance(state, nn.Module):
+        if isinstance(state, nn.Module) or (
+            _is_state_dict(state) and not entries.is_state_dict(root)
+        ):
             root = entries.find_weights(root, None, stored.checkpoint).node
-        elif not isinstance(state, MutableMapping | MutableSequence) and not _holds_live(
+        elif not isinstance(state, MutableMapping | MutableSequence) and not holds_live(
             state, tensors=True
         ):
             raise InvalidInputError(
@@ -74,7 +78,7 @@ class Restore:
     def _plan(
         self, value: Any, node: Node, where: Where, put: Callable[[Any], object] | None
     ) -> None:
-        if self._stored.checkpoint.slimmed and where and not _holds_live(value, tensors=False):
+        if self._stored.checkpoint.slimmed and where and not holds_live(value, tensors=False):
             wants_optimizer = any(entries.is_optimizer(each) for _, each in entries.walk(node))
         else:
             wants_optimizer = entries.is_optimizer(node)
@@ -87,10 +91,15 @@ class Restore:
                 raise InvalidInputError(f"{tree.describe(where)} has no load_state_dict method.")
             if isinstance(value, torch.optim.Optimizer):
                 self._check_optimizer(value, node, where)
-            self._replace(value, node, where, owner.put)
+                self._replace(value, node, where, owner.put)
+            else:
+                load = owner.put
+                self._replace(value, node, where, lambda new: load(placed_like(new, owner.get())))
+        elif _is_state_dict(value) and entries.is_state_dict(node):
+            self._plan_state_dict(value, Entry(where, node))
         elif self._fits_in_place(value, node):
             self._load_in_place(value, node, where)
-        elif put is None or _holds_live(value, tensors=False) or self._same_parts(value, node):
+        elif put is None or holds_live(value, tensors=False) or self._same_parts(value, node):
             self._plan_parts(value, node, where)
         elif isinstance(value, nn.Parameter):
             raise self._mismatch(where, "the parameter has another shape there")
@@ -119,21 +128,42 @@ class Restore:
             raise self._mismatch(where, "what was saved there is not a state dict")
         self._load_module(module, Entry(where, node))
 
+    def _plan_state_dict(self, state: Any, entry: Entry) -> None:
+        """Its tensors are a module's own, so it is matched and filled as that module would be."""
+        found, items = match(entry.names(), normalized_names(state.keys())), entry.items
+        if odd := [*found.missing, *found.unexpected]:
+            raise self._mismatch(entry.where, f"only one of them has {', '.join(odd)}")
+        for key, saved in found.pairs.items():
+            part, node, where = state[key], items[saved], (*entry.where, key)
+            if not (isinstance(part, torch.Tensor) and entries.is_tensor(node)):
+                self._plan(part, node, where, setter(state, key))
+            elif [*part.shape] != (shape := self._stored.manifest.tensors[node["index"]].shape):
+                raise self._mismatch(where, f"it was saved with the shape {tuple(shape)}")
+            elif self._claim(part, node):
+                self._load_in_place(part, node, where)
+            else:
+                self._plan(part, node, where, setter(state, key))
+
+    def _claim(self, tensor: torch.Tensor, node: Node) -> bool:
+        """False if other values go to the same memory, so that this entry has to be replaced."""
+        if isinstance(tensor, nn.Parameter) or not (start := address(tensor)):
+            return True
+        return bool(self._claimed.setdefault(start, node["index"]) == node["index"])
+
     def _fits_in_place(self, value: Any, node: Node) -> bool:
         if not (isinstance(value, torch.Tensor) and entries.is_tensor(node)):
             return False
         saved = self._stored.manifest.tensors[node["index"]]
         same_dtype = isinstance(value, nn.Parameter) or str(value.dtype) == f"torch.{saved.dtype}"
-        return value.layout is torch.strided and same_dtype and [*value.shape] == saved.shape
+        fits = value.layout is torch.strided and same_dtype and [*value.shape] == saved.shape
+        return fits and self._claim(value, node)
 
     @staticmethod
     def _same_parts(value: Any, node: Node) -> bool:
-        """A container of tensors, such as a model's own state dict, is filled and not replaced."""
-        return (
-            isinstance(value, MutableMapping | MutableSequence)
-            and _holds_live(value, tensors=True)
-            and {key for key, _ in parts_of(value)} == {key for key, _ in tree.children(node)}
-        )
+        """A dataclass, or a container of tensors, is filled and not replaced."""
+        mutable = isinstance(value, MutableMapping | MutableSequence)
+        fillable = has_attributes(value) or (mutable and holds_live(value, tensors=True))
+        return fillable and dict(parts_of(value)).keys() == dict(tree.children(node)).keys()
 
     def _plan_parts(self, value: Any, node: Node, where: Where) -> None:
         saved = dict(tree.children(node))
@@ -141,21 +171,17 @@ class Restore:
             raise self._mismatch(where, "what was saved there has another form")
         if not where and isinstance(value, MutableMapping) and not value:
             self._values.append((node, value.update, where))
-        for key, part in parts_of(value):
+        # Where entries share memory, the first to claim it fills it, and that should be the model.
+        for key, part in sorted(parts_of(value), key=lambda item: item[0] not in entries.USUAL):
             if key not in saved:
                 names = ", ".join(map(repr, list(saved)[:12])) or "nothing"
                 raise self._mismatch((*where, key), f"it was not saved (there is {names})")
-            if isinstance(value, tuple):
-                self._plan_in_tuple(part, saved[key], (*where, key))
-            else:
-                self._plan(part, saved[key], (*where, key), partial(value.__setitem__, key))
-
-    def _plan_in_tuple(self, part: Any, node: Node, where: Where) -> None:
-        if not _holds_live(part, tensors=True):
-            raise InvalidInputError(
-                f"{tree.describe(where)} cannot be replaced inside a tuple. Use a list or a dict."
-            )
-        self._plan(part, node, where, None)
+            if (put := setter(value, key)) is None and not holds_live(part, tensors=True):
+                raise InvalidInputError(
+                    f"{tree.describe((*where, key))} cannot be replaced inside a "
+                    f"{type(value).__name__}. Use a list or a dict."
+                )
+            self._plan(part, saved[key], (*where, key), put)
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer, node: Node, where: Where) -> None:
         parts = dict(tree.children(node))

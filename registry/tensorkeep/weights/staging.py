@@ -7,7 +7,7 @@ import torch
 
 from tensorkeep.store.base import PAGE
 from tensorkeep.store.packs import BLOCK
-from tensorkeep.vault.writing import Content, Draft
+from tensorkeep.vault.writing import ChangedError, Content, Draft
 from tensorkeep.weights.capture import Captured, Group
 from tensorkeep.weights.memory import allocate, bytes_of, shaped
 
@@ -87,6 +87,17 @@ class Staging:
         self._buffer = None
 
 
+def _versions(group: Group) -> list[int]:
+    return [tensor._version for tensor in group.tensors if not tensor.is_inference()]
+
+
+def _unchanged_blocks(group: Group, versions: list[int]) -> Iterator[memoryview]:
+    for block in _copied_blocks(group):
+        if _versions(group) != versions:
+            raise ChangedError
+        yield block
+
+
 def _copied_blocks(group: Group) -> Iterator[memoryview]:
     size = min(group.size, BLOCK)
     buffer = torch.empty(size + PAGE, dtype=torch.uint8, device="cpu")
@@ -111,7 +122,12 @@ def streamed(captured: Captured) -> Draft:
             # Other backends cannot be read from several threads.
             return Staging().copy(captured)
     contents = [
-        Content(group.size, partial(_copied_blocks, group), group.optimizer, steady=False)
+        Content(
+            group.size,
+            partial(_unchanged_blocks, group, _versions(group)),
+            group.optimizer,
+            steady=False,
+        )
         for group in captured.groups
     ]
     return Draft(captured.tree, captured.tensors, contents)
