@@ -68,8 +68,8 @@ def survey(tx: Tx, target: Target | None, keep: Keep | None = None) -> list[Unit
         runs.get(tx, target)
         stored = None if keep else policies.governing(tx, target)
         if stored and stored.target.endswith("/") and "max_bytes" in stored.rules:
-            units = survey(tx, Target(target.project))
-            return [u for u in units if any(run.target == target for run, _ in u.members)]
+            whole = survey(tx, Target(target.project))
+            return [u for u in whole if any(run.target == target for run, _ in u.members)]
     elif target and not runs.find(tx, target):
         raise NotFoundError(f"No project {target.project}. `tensorkeep runs` lists all.")
 
