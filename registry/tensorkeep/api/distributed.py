@@ -60,6 +60,8 @@ def save_shares(
 ) -> Future[Checkpoint]:
     """Each rank writes under a job of its own. One transaction of rank 0 completes them all."""
 
+    called = time.time()
+
     def store(joint: set[int], draft: writing.Draft, label: Label) -> Checkpoint:
         jobs: list[Job] = []
 
@@ -71,9 +73,7 @@ def save_shares(
 
         def commit(parts: list[tuple[Share, writing.Written]]) -> Checkpoint:
             whole = combine([share for share, _ in parts])
-            manifest = Manifest(
-                jobs[0].id, time.time(), label, whole.tree, whole.tensors, whole.blobs
-            )
+            manifest = Manifest(jobs[0].id, called, label, whole.tree, whole.tensors, whole.blobs)
             written = [each for _, each in parts]
             return writing.commit(jobs[0], manifest, written, run._destination)
 

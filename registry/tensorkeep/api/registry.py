@@ -63,18 +63,15 @@ class Registry:
         if not (mlflow is None or mlflow is False or isinstance(mlflow, str)):
             raise InvalidInputError(f"`mlflow` is a tracking URI or False; got {mlflow!r}.")
         self._url = registry_url(url)
-        self._options: dict[str, Any] = {
-            "store": store and canonical(os.fspath(store)),
-            "mlflow": mlflow,
-            "token": token,
-        }
+        place = canonical(os.fspath(store)) if store else None
+        self._options: dict[str, Any] = {"store": place, "mlflow": mlflow, "token": token}
         self._source: Source
         if self._url.startswith(("http://", "https://")):
             from tensorkeep.remote.client import connect
 
             self._source = connect(self._url, token)
         else:
-            self._source = Direct(Vault(self._url, store and os.fspath(store), mlflow))
+            self._source = Direct(Vault(self._url, place, mlflow))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a spawned process can be given one. It opens connections of its own."""

@@ -131,6 +131,11 @@ class Run:
             self._check_open()
             # A signal handler may save in the middle of a save, and must leave its buffer alone.
             nested, self._saving = self._saving, True
+            if nested and self._team.size > 1:
+                raise ConflictError(
+                    "`save` was called inside another save, which the other ranks cannot follow. "
+                    "Have the signal handler set a flag, and save from the training loop."
+                )
             background = background and not nested
             try:
                 if self._team.size > 1:

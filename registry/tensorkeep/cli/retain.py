@@ -160,7 +160,7 @@ def _print_plan(plan: Plan) -> None:
         fates.append((each.checkpoint, fate, each.reasons + more))
     fates.sort(key=lambda row: (row[0].project, row[0].run, row[0].created))
     if fates:
-        rows = ([output.name(c), fate, size(c.size), "; ".join(why)] for c, fate, why in fates)
+        rows = ((output.name(c), fate, size(c.size), "; ".join(why)) for c, fate, why in fates)
         output.table(["CHECKPOINT", "FATE", ">SIZE", "WHY"], rows)
         say()
     for warning in plan.warnings:

@@ -57,9 +57,9 @@ class Series:
 def _replaced(earlier: NDArray[Any], segment: Segment, own: NDArray[Any]) -> NDArray[np.bool_]:
     """Which of a metric's earlier points a segment abandons. `own` are the segment's."""
     steps: NDArray[np.int64] = earlier["step"]
-    redone = steps >= own["step"][0] if len(own) else np.zeros(len(steps), bool)
+    redone: NDArray[np.bool_] = steps >= own["step"][0] if len(own) else np.zeros(len(steps), bool)
     if segment.restored_step is None:
-        return redone if len(own) else steps > segment.rewound_to
+        return redone if len(own) else steps > (segment.rewound_to or 0)
     # What was logged up to the restored checkpoint led to it, and stays. The times tell, also
     # where the metric counts iterations and the checkpoints count epochs.
     if segment.rewound_to is not None:

@@ -26,7 +26,7 @@ class DamagedBlobError(CorruptError):
 
 class _Task(NamedTuple):
     blob: Blob
-    index: int
+    number: int
     into: memoryview
 
 

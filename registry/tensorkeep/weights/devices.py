@@ -5,7 +5,7 @@ import torch
 from tensorkeep.errors import DeviceError
 
 
-def pick_device(device: str | torch.device = "auto") -> torch.device:
+def pick_device(device: str | int | torch.device = "auto") -> torch.device:
     """`auto` is CUDA, else MPS, else the CPU. Any other choice is honoured or refused."""
     if isinstance(device, str):
         device = device.strip().lower()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ _BINS = 50
 _STRIDE = 1 << 20
 
 
-def _dtype(name: str) -> np.dtype[np.generic]:
+def _dtype(name: str) -> Any:
     import ml_dtypes
 
     try:

@@ -17,7 +17,7 @@ _kept = threading.local()
 
 
 class _Slab(NamedTuple):
-    index: int  # type: ignore[assignment]
+    tensor: int
     start: int
     size: int
     dtype: torch.dtype
@@ -70,7 +70,9 @@ def transfer(stored: Stored, targets: Iterable[tuple[int, torch.Tensor]]) -> Non
             for part, start in _slabs(target.detach(), saved.width):
                 slabs.append(_Slab(index, start, part.numel() * saved.width, dtype, part))
     # Two reads at once into memory that overlaps would fail each other's checksums.
-    apart, overlapping, end = [], [], 0
+    apart: list[Span] = []
+    overlapping: list[Span] = []
+    end = 0
     for address in sorted(direct):
         (apart if address >= end else overlapping).append(direct[address])
         end = max(end, address + len(direct[address].into))
@@ -99,7 +101,7 @@ def _through_windows(stored: Stored, slabs: list[_Slab]) -> None:
             for event in sent[turn]:
                 event.synchronize()
             places = [(slab, windows[turn][at : at + slab.size]) for slab, at in batch]
-            stored.fill([Span(slab.index, slab.start, bytes_of(raw)) for slab, raw in places])
+            stored.fill([Span(slab.tensor, slab.start, bytes_of(raw)) for slab, raw in places])
             for slab, raw in places:
                 source = shaped(raw, slab.dtype, slab.target.shape)
                 slab.target.copy_(source, non_blocking=slab.target.is_cuda)
