@@ -34,16 +34,16 @@ def _zipnn(raw, dtype):
 
 
 def _codec_speed(old, new, width):
-    """Bytes a second on one thread, to code and to decode."""
+    """Bytes for each second of CPU, to code and to decode."""
     seconds = Counter()
     for data, base in zip(old.split(BLOCK), new.split(BLOCK), strict=True):
         block = base.clone()
-        start = time.perf_counter()
+        start = time.process_time()
         codec, coded = delta.encode(data.numpy().data, base.numpy().data, width)
-        middle = time.perf_counter()
+        middle = time.process_time()
         assert codec != RAW
         delta.decode(memoryview(coded), codec, block.numpy().data)
-        seconds.update(code=middle - start, decode=time.perf_counter() - middle)
+        seconds.update(code=middle - start, decode=time.process_time() - middle)
         assert torch.equal(block, data)
     return len(old) / seconds["code"], len(old) / seconds["decode"]
 
@@ -99,15 +99,15 @@ def fifteen(workload, folder, targets):
     theirs = 15 * file.stat().st_size
     file.unlink()
     registry.gc(empty_trash=True)
-    slimmed, start = on_disk(folder / "fifteen"), time.perf_counter()
+    slimmed, start = on_disk(folder / "fifteen"), time.process_time()
     registry.compact()
-    seconds, ours = time.perf_counter() - start, on_disk(folder / "fifteen")
+    seconds, ours = time.process_time() - start, on_disk(folder / "fifteen")
     assert registry.verify().ok
     shutil.rmtree(folder / "fifteen")
     sizes = {
         "torch.save files": theirs,
         "tensorkeep, optimizer_last=2": slimmed,
-        f"and compacted, in {seconds:.0f} s": ours,
+        f"and compacted, in {seconds:.0f} CPU seconds": ours,
     }
     table(
         f"15 checkpoints of {workload.name}, {APART} steps apart",

@@ -3,6 +3,8 @@
 import shutil
 import time
 
+import torch
+
 import tensorkeep as tk
 from benchmarks import peers
 from benchmarks.measuring import Timings, extra_memory, interleaved, now, settle, table
@@ -66,16 +68,18 @@ def loads(workload, folder, rounds, only=None):
 
 
 def save_memory(kind, workload, folder):
-    """Over three saves, from before the run starts."""
+    """Over a run's first three saves, with the modules that they need imported before."""
+    saver = kind(workload, folder / "memory")
+    saver.run.save({"w": torch.ones(1)}, step=0, background=False)
 
     def three_saves():
-        saver = kind(workload, folder / "memory")
         for _ in range(3):
             saver.save()
             saver.finish()
-        saver.close()
 
-    return extra_memory(three_saves)
+    memory = extra_memory(three_saves)
+    saver.close()
+    return memory
 
 
 def logging_cost(folder, calls=20_000):
