@@ -18,7 +18,8 @@ from tensorkeep.weights.wrappers import all_modules, find_wrappers
 SMALL = 16 << 10
 """Tensors below this share blobs, since a hash and two rows cost more than their bytes."""
 SHARDED = "is sharded across processes. Pass distributed=True to start_run on every rank"
-_BUNDLE = 1 << 20
+_BUNDLE = 64 << 10
+"""Small, since frozen tensors are stored again with a changed one that shares their blob."""
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
