@@ -163,11 +163,12 @@ def test_an_evaluation_shows_its_confusions_and_worst_samples(
         model[1].weight.zero_()
         model[1].bias.copy_(torch.tensor([1.0, 0.0]))
     with h5py.File(tmp_path / "held_out.h5", "w") as file:
-        file.update(image=np.ones((4, 6, 6), "f4"), label=[0, 0, 1, 0])
+        for split, labels in (("train", [1]), ("val", [0, 0, 1, 0])):
+            file.create_group(split).update(image=np.ones((len(labels), 6, 6), "f4"), label=labels)
     with shared_registry.start_run("scored") as run:
         run.save(model, step=1)
         run.attach_samples(tmp_path / "held_out.h5")
-    options = ["--data", tmp_path / "held_out.h5", "--input", "image", "--label", "label"]
+    options = ["--data", tmp_path / "held_out.h5", "--input", "/val/image", "--label", "/val/label"]
     done = cli(shared_registry, "eval", "scored", "--model", f"{__name__}:classifier", *options)
     assert done.code == 0, done.err
 

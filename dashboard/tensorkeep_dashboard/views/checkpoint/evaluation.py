@@ -1,5 +1,6 @@
 """Evaluation results: scores, the confusion matrix and the worst-scored samples."""
 
+import posixpath
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -93,17 +94,20 @@ def _worst(context: Context, checkpoint: tk.Checkpoint, details: dict[str, Any])
         note("To see them, attach that file to the run, or put it under a --data folder.")
         return
     key, source = found
+    # An input such as /val/image names one split of the file.
+    field = details["input"]
+    group, field = posixpath.split(field) if field.startswith("/") else ("/", field)
     cards = []
     with source.open() as file:
         for entry in worst:
-            image = sample_fields(file, file.sample(entry["index"])).get(details["input"])
+            image = sample_fields(file, file.sample(entry["index"], group)).get(field)
             thumbnail = None
             if image and "image" in image.views:
                 thumbnail = picture.draw(image, {}, picture.Look(), height=120, thumbnail=True)
             wrong = entry["label"] != entry["predicted"]
             cards.append(
                 link(
-                    url.to("samples", file=key, view="sample", sample=entry["index"]),
+                    url.to("samples", file=key, view="sample", group=group, sample=entry["index"]),
                     thumbnail,
                     tag(
                         "div",
