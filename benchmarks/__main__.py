@@ -11,7 +11,7 @@ os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS"
 
 import torch
 
-from benchmarks import peers, speed, workloads
+from benchmarks import peers, space, speed, workloads
 from benchmarks.chart import draw
 from benchmarks.measuring import Targets, table
 
@@ -48,11 +48,16 @@ def main_work(options, folder, targets):
 
 
 def other_work(options, folder, targets):
-    for build in (workloads.resnet50, workloads.frozen_resnet50, lambda: workloads.resnet50(10)):
+    for build in (workloads.resnet50, lambda: workloads.resnet50(10)):
         work = build()
         speed.saves(work, folder, speed.MAIN, min(options.rounds, 3))
-        if build is not workloads.frozen_resnet50:
-            speed.loads(work, folder, min(options.rounds, 3), FEW)
+        speed.loads(work, folder, min(options.rounds, 3), FEW)
+
+
+def frozen_work(options, folder, targets):
+    work = workloads.frozen_resnet50()
+    speed.saves(work, folder, speed.MAIN, options.rounds)
+    space.frozen(work, folder, targets)
 
 
 def small_work(options, folder, targets):
@@ -78,15 +83,13 @@ def training(options, folder, targets):
 
 
 def disk(options, folder, targets):
-    from benchmarks import space
-
-    space.frozen(workloads.frozen_resnet50(), folder, targets)
     space.fifteen(workloads.distilgpt2(), folder, targets)
 
 
 PARTS = {
     "main": main_work,
     "other": other_work,
+    "frozen": frozen_work,
     "small": small_work,
     "training": training,
     "disk": disk,

@@ -3,27 +3,24 @@
 import logging
 import os
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-from tensorkeep.cli import output
-from tensorkeep.errors import TensorkeepError
-
-_GROUPS = (
-    "start",
-    "ui",
-    "look",
-    "samples",
-    "move",
-    "mirror",
-    "retain",
-    "maintain",
-    "evaluate",
-    "serve",
+from tensorkeep.cli import (
+    evaluate,
+    look,
+    maintain,
+    mirror,
+    move,
+    output,
+    retain,
+    samples,
+    serve,
+    start,
+    ui,
 )
+from tensorkeep.errors import TensorkeepError
 
 app = typer.Typer(
     help="A checkpoint registry for PyTorch teams.",
@@ -31,9 +28,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _group in _GROUPS:
-    if find_spec(f"tensorkeep.cli.{_group}"):
-        app.add_typer(import_module(f"tensorkeep.cli.{_group}").app)
+for _group in (start, ui, look, samples, move, mirror, retain, maintain, evaluate, serve):
+    app.add_typer(_group.app)
 
 
 @app.callback()
