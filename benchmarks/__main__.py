@@ -39,7 +39,11 @@ def main_work(options, folder, targets):
             targets.add(
                 f"{what}, against {peer}", timings.median(OURS) / timings.median(peer), limit
             )
-    targets.add("extra memory of save, in copies of the state", copied / work.size, 1)
+    targets.add(
+        f"extra memory of save: {copied / 1e6:.0f} MB, in copies of the state to two decimals",
+        round(copied / work.size, 2),
+        1,
+    )
     targets.add("extra memory of save(background=False)", streamed / 1e6, 100, "MB")
     targets.add("extra memory of load_into", loaded / 1e6, 100, "MB")
     targets.add("log of five values", speed.logging_cost(folder) * 1e6, 50, "µs")

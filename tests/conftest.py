@@ -29,6 +29,12 @@ def _clean_environment(monkeypatch, tmp_path_factory):
     for name in ("TENSORKEEP_URL", "TENSORKEEP_TOKEN", "MLFLOW_TRACKING_URI"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TENSORKEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+    # Streamlit's AppTest replaces the main module, which spawned processes would then run.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    yield
+    # Lightning's MLFlowLogger sets the URI for the whole process.
+    if mlflow := sys.modules.get("mlflow"):
+        mlflow.set_tracking_uri(None)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -127,3 +128,22 @@ def test_a_step_that_was_saved_twice_is_removed_one_at_a_time(registry):
         older, _ = (run.save(state(step), step=5).result() for step in (1, 2))
     registry.remove("a@5")
     assert registry.get("a@5") == older
+
+
+def test_a_renewal_under_way_does_not_outlive_its_lease(registry, monkeypatch):
+    train(registry, "a", range(2))
+    monkeypatch.setenv("TENSORKEEP_LEASE_SECONDS", "0.2")
+    renew, begun, threads = registry._source.renew, threading.Event(), []
+
+    def late(hold):
+        threads.append(threading.current_thread())
+        begun.set()
+        time.sleep(0.3)
+        monkeypatch.delenv("TENSORKEEP_LEASE_SECONDS")
+        return renew(hold)
+
+    monkeypatch.setattr(registry._source, "renew", late)
+    with registry.lease("a@0"):
+        begun.wait()
+    threads[0].join()
+    assert registry.remove("a@0").trashed

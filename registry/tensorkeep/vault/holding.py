@@ -28,12 +28,16 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
                 log.debug("A renewal failed and will be tried again: %s", error)
 
     # No thread starts while the interpreter exits; what it would renew is then short-lived.
+    thread = threading.Thread(target=loop, name="tensorkeep-renewal", daemon=True)
     with suppress(RuntimeError):
-        threading.Thread(target=loop, name="tensorkeep-renewal", daemon=True).start()
+        thread.start()
     try:
         yield
     finally:
         stop.set()
+        # A renewal still under way would find the hold released, and might take it again.
+        if thread.is_alive():
+            thread.join()
 
 
 @contextmanager

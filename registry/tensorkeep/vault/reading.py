@@ -1,7 +1,9 @@
 """Reading blobs. Every block is checked, and a blob that has moved is looked up again."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from tensorkeep.catalog import blobs
@@ -88,18 +90,20 @@ def _read_located(store: Store, located: Mapping[str, Blob], wanted: Iterable[Wa
     rest = sorted(wanted, key=lambda each: located[each.blob][2:4], reverse=True)
     while rest:
         with BlobReader(store, located) as reader:
-            tasks = []
+            by_pack: dict[str, list[_Task]] = defaultdict(list)
             while rest and not reader.full:
                 blob_id, start, into = rest.pop()
                 reader.prepare(blob := located[blob_id])
                 for offset in range(0, len(into), BLOCK):
                     index = (start + offset) // BLOCK
-                    tasks.append(_Task(blob, index, into[offset : offset + BLOCK]))
+                    by_pack[blob.pack].append(_Task(blob, index, into[offset : offset + BLOCK]))
 
             def work(drawn: Iterator[_Task], reader: BlobReader = reader) -> None:
                 for task in drawn:
                     reader.read(*task)
 
+            # Taking the packs in turn keeps each one's readahead going, for a cold cache.
+            tasks = filter(None, chain.from_iterable(zip_longest(*by_pack.values())))
             share(work, tasks, threads)
 
 

@@ -12,7 +12,6 @@ from tensorkeep.catalog import blobs, checkpoints, jobs, messages, runs
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import ConflictError
 from tensorkeep.records import Checkpoint
-from tensorkeep.settings import cpus
 from tensorkeep.store import layout, tree
 from tensorkeep.store.manifest import BlobRef, Label, Manifest, Tensor
 from tensorkeep.store.packs import PACK_SIZE, RAW, Block, Pack, PackWriter, checksum
@@ -78,7 +77,8 @@ class _Writer:
         self._lock = threading.Lock()
 
     def write(self) -> Written:
-        threads = min(max(cpus(), 4), 8)
+        # They mostly wait for the disk. Each one that copies its own blocks holds memory for them.
+        threads = 8 if all(content.steady for content in self._contents) else 4
         share(lambda batches: self._write(map(self._new_in, batches)), self._batches(), threads)
         if gone := self._pin():
             share(self._write, [[self._first[blob_id]] for blob_id in gone], threads)

@@ -99,9 +99,7 @@ def _unchanged_blocks(group: Group, versions: list[int]) -> Iterator[memoryview]
 
 
 def _copied_blocks(group: Group) -> Iterator[memoryview]:
-    size = min(group.size, BLOCK)
-    buffer = torch.empty(size + PAGE, dtype=torch.uint8, device="cpu")
-    buffer = buffer[-buffer.data_ptr() % PAGE :][:size]
+    buffer = allocate(min(group.size, BLOCK))
     if group.size <= BLOCK:
         _copy(group, buffer)
         yield bytes_of(buffer)
