@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import statistics
 import threading
 import time
@@ -24,11 +25,11 @@ def settle():
 
 
 def interleaved(names, rounds):
-    """Each round starts with another peer. Round -1 warms up."""
-    names = list(names)
+    """Shuffled, since a peer's time depends on what ran before it. Round -1 warms up."""
+    chance = random.Random(0)
     for number in range(-1, rounds):
-        for index in range(len(names)):
-            yield number, names[(index + number) % len(names)]
+        for name in chance.sample(list(names), len(names)):
+            yield number, name
 
 
 class Timings(defaultdict):

@@ -156,6 +156,8 @@ class Database:
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
         if self.path:
+            # In KiB, and taken only as needed. The default holds no large catalog's indexes.
+            connection.exec_driver_sql("PRAGMA cache_size=-262144")
             if mode != "read":
                 # EXTRA also syncs the folder after the journal is deleted, which is the commit.
                 for pragma in ("synchronous=EXTRA", "fullfsync=ON", "foreign_keys=ON"):

@@ -1,7 +1,9 @@
 """Applying policies. A plan is advice: the transaction that trashes plans again."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tensorkeep.catalog import runs, space, trash
@@ -63,6 +65,19 @@ def _with_bytes(vault: Vault, plan: Plan) -> Plan:
     )
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """A large plan is a million objects and no cycle, which Python would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def explain(vault: Vault, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
     """What `prune` would do. With no `ask`, by what MLflow said last."""
     plan = _joined((plan for _, plan in _advise(vault, target, keep, Protection(ask))), target)
