@@ -35,4 +35,6 @@ bench: install
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.deployment
+	$(BIN)/python -m benchmarks.remote
+	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.distributed

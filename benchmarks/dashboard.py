@@ -17,11 +17,11 @@ import psutil
 import torch
 
 import tensorkeep as tk
-from tensorkeep.catalog import points as catalog_points
-from tensorkeep.catalog import runs as catalog_runs
+from tensorkeep.catalog import points as catalog_points, runs as catalog_runs
 from tensorkeep.catalog.points import POINT, Chunk
 from tensorkeep.refs import Target
 from tests.dashboard.browser import chromium, dashboard
+from tests.support import repo_of
 
 LIMIT_SECONDS = 2
 SAVING_RUNS = 20
@@ -55,7 +55,7 @@ def write_registry(folder, runs, points):
             for step in range(5):
                 run.save(torch.nn.Linear(8, 8), step=step, metrics={"loss": 1 / (step + 1)})
     # Straight into the catalog: starting each of these would wait for the disk several times.
-    with registry._vault.change() as tx:
+    with repo_of(registry).change() as tx:
         for number in range(SAVING_RUNS, runs - 1):
             row = catalog_runs.create(tx, Target(f"p{number % 9}", f"run-{number}"), config(number))
             segment = catalog_points.begin_segment(tx, row.id, None).id

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -21,10 +22,10 @@ from blake3 import blake3
 from safetensors.torch import load, load_file, save_file
 
 import tensorkeep as tk
-from tests.remote.serving import Server, bearer
+from tests.server.serving import Server, bearer
 from tests.services import answers, free_ports, postgres_server
 from tests.states import saved
-from tests.support import eventually
+from tests.support import eventually, repo_of
 
 CLIENTS = TRAINERS = 8
 FORK = multiprocessing.get_context("fork")
@@ -153,13 +154,13 @@ def state(seed, tensors):
     }
 
 
-def many_trainers(url, saves):
-    ready = FORK.Barrier(TRAINERS, timeout=120)
+def many_trainers(registry, connect, where, trainers, saves):
+    ready = FORK.Barrier(trainers, timeout=120)
 
     def train(number):
-        registry = tk.Registry(url, mlflow=False)
-        saved(registry, state(-1 - number, 10), f"warm-up-{number}")
-        with registry.start_run(f"trainer-{number}") as run:
+        own = connect()
+        saved(own, state(-1 - number, 10), f"warm-up-{number}")
+        with own.start_run(f"trainer-{number}") as run:
             ready.wait()
             started = time.time()
             for step in range(saves):
@@ -168,19 +169,19 @@ def many_trainers(url, saves):
             last.result()
             return started, time.time()
 
-    spans, _ = together([lambda number=number: train(number) for number in range(TRAINERS)])
+    spans, _ = together([lambda number=number: train(number) for number in range(trainers)])
     seconds = max(end for _, end in spans) - min(start for start, _ in spans)
-    registry, lost = tk.Registry(url, mlflow=False), TRAINERS * saves
-    for number in range(TRAINERS):
+    lost = trainers * saves
+    for number in range(trainers):
         found = registry.checkpoints(f"trainer-{number}")
         assert len(found) == len({c.step for c in found}), "a save was doubled"
         assert registry.history(f"trainer-{number}", "loss") == [(s, s) for s in range(saves)]
         for c in found:
             lost -= digest(registry.load(c)) == digest(state(number * saves + c.step, 10))
     assert registry.verify().ok
-    result = f"{lost} lost, {TRAINERS * saves / seconds:.1f} commits/s"
+    result = f"{lost} lost, {trainers * saves / seconds:.1f} commits/s"
     yield (
-        f"{TRAINERS} trainers on one PostgreSQL, {saves} saves of 10 tensors each",
+        f"{trainers} trainers {where}, {saves} saves of 10 tensors each",
         result,
         "0 lost",
     )
@@ -189,7 +190,7 @@ def many_trainers(url, saves):
 def gate_time(url, tensors, seed):
     """How long one save and the pruning after it keep all others out, with nobody waiting."""
     registry, held, saves = tk.Registry(url, mlflow=False), [], 10 if tensors < 1000 else 3
-    database = registry._vault.database
+    database = repo_of(registry).database
     gate = database.gate
 
     @contextmanager
@@ -241,8 +242,10 @@ def main():
             show(loading(folder, server, model, options.repeats))
             show(many_clients(folder, server, model))
         url = postgres.url(postgres.create_database())
-        tk.Registry(url, store=folder / "trainers", mlflow=False).start_run().close()
-        show(many_trainers(url, options.saves))
+        registry = tk.Registry(url, store=folder / "trainers", mlflow=False)
+        registry.start_run().close()
+        connect = partial(tk.Registry, url, mlflow=False)
+        show(many_trainers(registry, connect, "on one PostgreSQL", TRAINERS, options.saves))
         for tensors in (10, 300, 3000):
             show(gate_time(url, tensors, seed=10_000))
 

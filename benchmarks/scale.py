@@ -18,10 +18,12 @@ from random import Random
 from typing import Any, NamedTuple
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import runs, schema, tables
 from tensorkeep.catalog.database import Tx
-from tensorkeep.maintenance.prune import routine
+from tensorkeep.maintenance.prune.apply import routine
 from tensorkeep.refs import Target
+from tests.support import repo_of
 
 PER_RUN = 50
 TENSOR = 1 << 20
@@ -76,7 +78,7 @@ def filled(folder: Path, count: int) -> tk.Registry:
     registry = tk.Registry(folder, mlflow=False)
     registry.set_policy("default/", POLICY)
     rows: dict[Any, list[tuple[Any, ...]]] = defaultdict(list)
-    with registry._vault.change() as tx:
+    with repo_of(registry).change() as tx:
         chance = Random(0)
         for number in range(count):
             _add_run(tx, number, chance, rows)
@@ -108,7 +110,8 @@ def saving(registry: tk.Registry, stack: ExitStack) -> Callable[[], None]:
 
     run = stack.enter_context(registry.start_run("timed"))
     # The pruning is called here instead, so that it is timed and falls on no other's save.
-    run._pruner.stop()
+    backend = backend_of(registry)
+    backend.pruning.after_save = lambda *_: None
     state = {str(number): torch.randn(TENSOR // 4) for number in range(16)}
     steps = iter(range(1, 1000))
 
@@ -116,7 +119,7 @@ def saving(registry: tk.Registry, stack: ExitStack) -> Callable[[], None]:
         for tensor in state.values():
             tensor += 1
         run.save(state, step=next(steps), metrics={"loss": 1.0}).result()
-        routine(registry._vault, Target(run.project, run.name), registry._ask)
+        routine(backend.repo, Target(run.project, run.name), backend.mirror.registered)
 
     return work
 

@@ -1,4 +1,5 @@
-# A team's registry on one machine. docs/deployment.md explains it.
+# A team's registry on one machine. Trainers and evaluators come in through `server`, with a token.
+# docs/deployment.md explains it.
 name: tensorkeep
 
 x-credentials: &credentials
@@ -38,7 +39,8 @@ services:
     environment:
       POSTGRES_USER: tensorkeep
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in docker/.env}
-    ports: ["${ADDRESS:?set it in docker/.env}:5432:5432"]
+    # This port and that of `s3` are only for clients that connect directly.
+    ports: ["${DIRECT_ADDRESS:-${ADDRESS}}:5432:5432"]
     volumes: ["postgres:/var/lib/postgresql/data"]
     healthcheck:
       <<: *health
@@ -65,7 +67,7 @@ services:
       <<: *credentials
       # One volume at a time, not seven.
       WEED_MASTER_VOLUME_GROWTH_COPY_1: "1"
-    ports: ["${ADDRESS}:8333:8333"]
+    ports: ["${DIRECT_ADDRESS:-${ADDRESS}}:8333:8333"]
     volumes: ["s3:/data"]
     healthcheck:
       <<: *health
@@ -122,11 +124,12 @@ services:
   server:
     <<: *tensorkeep
     command: [tensorkeep, serve, --host=0.0.0.0, --port=8000]
-    ports: ["${ADDRESS}:8000:8000"]
+    ports: ["${ADDRESS:?set it in docker/.env}:8000:8000"]
     healthcheck:
       <<: *health
       test: [CMD, curl, -fsS, "http://127.0.0.1:8000/healthz"]
 
+  # Apart from the server, so that a compaction takes no time from trainers' uploads.
   scheduler:
     <<: *tensorkeep
     command: [tensorkeep, schedule, "--every=${SCHEDULE_EVERY:-1h}"]

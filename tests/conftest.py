@@ -13,6 +13,10 @@ pytest_plugins = ["tests.services"]
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # The suite runs in parallel, where spinning OpenMP threads would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests' servers are on this machine, but most stand for one that is not.
+os.environ["TENSORKEEP_SHARED_STORE"] = "off"
+# A busy machine can make its loopback look slow, and so change the bytes that tests count.
+os.environ["TENSORKEEP_DELTAS"] = "off"
 
 settings.register_profile(
     "seeded",

@@ -1,4 +1,4 @@
-"""Real servers for the tests, on loopback: PostgreSQL, and SeaweedFS as S3."""
+"""Real servers for the tests, on loopback: PostgreSQL, PgBouncer, and SeaweedFS as S3."""
 
 import json
 import os
@@ -72,13 +72,13 @@ class Postgres:
         (self.port,) = free_ports(1)
         self._durable = durable
         # PostgreSQL refuses to run as root.
-        self._user = "postgres" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(folder, self._user)
+        self.user = "postgres" if os.geteuid() == 0 else None
+        if self.user:
+            shutil.chown(folder, self.user)
         initdb = [programs / "initdb", "-D", folder / "data", "-U", "keeper", "-A", "trust"]
         subprocess.run(
             [*initdb, "-E", "UTF8", "--no-locale", "--no-sync"],
-            user=self._user,
+            user=self.user,
             cwd=folder,
             check=True,
             stdout=subprocess.DEVNULL,
@@ -106,7 +106,7 @@ class Postgres:
         with (self.folder / "log").open("a") as log:
             self._process = subprocess.Popen(
                 [self.programs / "postgres", "-D", self.folder / "data", *options],
-                user=self._user,
+                user=self.user,
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
@@ -148,6 +148,38 @@ def postgres_server(*, durable=False):
             server.stop()
 
 
+@contextmanager
+def pgbouncer(postgres, url):
+    """The URL of the same database through a pool of two connections, in transaction mode."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if not program:
+        missing("PgBouncer is not installed: no pgbouncer on PATH or in /usr/sbin")
+    (port,) = free_ports(1)
+    folder = postgres.folder
+    (folder / "pgbouncer.ini").write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=keeper\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    with (folder / "pgbouncer.log").open("w") as log:
+        process = subprocess.Popen(
+            [program, folder / "pgbouncer.ini"], user=postgres.user, cwd=folder, stderr=log
+        )
+
+    def ready():
+        assert process.poll() is None, (folder / "pgbouncer.log").read_text()
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        return False
+
+    try:
+        eventually(ready)
+        yield url.replace(f":{postgres.port}/", f":{port}/")
+    finally:
+        process.kill()
+        process.wait()
+
+
 def seaweed_ports(ports, folder):
     """The options that put everything SeaweedFS listens on at these eight ports, or in `folder`."""
     parts = ("master", "volume", "filer", "s3")
@@ -167,6 +199,7 @@ class S3:
         self.endpoint = f"http://127.0.0.1:{self._ports[6]}"
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": key,
             "AWS_SECRET_ACCESS_KEY": secret,

@@ -7,10 +7,30 @@ from collections import defaultdict, deque
 import numpy as np
 import torch
 
+from tests.support import repo_of
+
 
 def saved(registry, state, name="run", step=0, **options):
     with registry.start_run(name, resume=True) as run:
         return run.save(state, step=step, **options).result()
+
+
+def drifting(step, seed=0):
+    """6 MB of several widths and sizes. Each step moves a tenth of the elements slightly."""
+    kinds = {"large": (torch.bfloat16, 2_500_001), "middle": (torch.float32, 200_000)}
+    kinds |= {"odd": (torch.int8, 20_001), "wide": (torch.complex64, 20_000)}
+    kinds |= {f"bias{n}": (torch.float64, 100) for n in range(3)}
+    chance, state = np.random.default_rng(seed), {}
+    for name, (dtype, count) in kinds.items():
+        data = np.frombuffer(bytearray(chance.bytes(count * dtype.itemsize)), np.uint8)
+        data[:: 10 * dtype.itemsize] += np.uint8(step)
+        state[name] = torch.from_numpy(data).view(dtype)
+    return state
+
+
+def fresh(size=10_000):
+    """Floats that no other test has stored."""
+    return torch.from_numpy(np.random.default_rng().random(size, np.float32))
 
 
 def bits(tensor):
@@ -51,7 +71,7 @@ def assert_same(a, b, where="state"):
 
 
 def packs(registry):
-    return sorted((registry._vault.folder / "store" / "packs").rglob("*.pack"))
+    return sorted((repo_of(registry).location.folder / "store" / "packs").rglob("*.pack"))
 
 
 def flip_a_bit(path, offset=10):

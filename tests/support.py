@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tensorkeep.api.registry import backend_of
+
 
 def missing(reason):
     """Skip on a user's machine; fail in CI, where everything must be present."""
@@ -42,3 +44,8 @@ class Finished(NamedTuple):
     def json(self):
         assert self.code == 0, self.err
         return json.loads(self.out)
+
+
+def repo_of(registry):
+    """The repository under a registry that is connected directly."""
+    return backend_of(registry).repo

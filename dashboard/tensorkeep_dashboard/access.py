@@ -1,4 +1,4 @@
-"""Who gets in. It stands before every route, so files and the WebSocket are guarded too."""
+"""Decides who gets in. It wraps every route, so it covers files and the WebSocket too."""
 
 import asyncio
 import hashlib
@@ -6,7 +6,6 @@ import hmac
 import secrets
 import time
 from collections.abc import Collection
-from importlib.resources import files
 from urllib.parse import parse_qs
 
 from starlette.datastructures import MutableHeaders
@@ -14,19 +13,24 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tensorkeep_dashboard.theme import asset
+
 COOKIE = "tensorkeep_session"
 SESSION_SECONDS = 7 * 24 * 3600
 SECONDS_PER_GUESS = 1.0
 _MAX_FORM_BYTES = 4096
 _HEALTH = "/_stcore/health"
-# The browser itself then refuses any request to another host, and any frame around the page.
+# This makes the browser refuse requests to other hosts, and other sites' frames around the page.
 _CONTENT_POLICY = (
     "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
 )
 
 
-class Guard:
-    """Admits requests from the dashboard's own pages, for `hosts`, once signed in."""
+class AccessControl:
+    """Admits signed-in requests that come from the dashboard's pages and name one of `hosts`.
+
+    With no `password` everyone counts as signed in, and with no `hosts` any host will do.
+    """
 
     def __init__(
         self, app: ASGIApp, *, password: str | None, hosts: Collection[str] | None
@@ -70,7 +74,7 @@ class Guard:
     def _is_foreign(self, connection: HTTPConnection) -> bool:
         if self._hosts is not None and connection.url.hostname not in self._hosts:
             return True
-        # Refused here, because Streamlit would ask an outside service for its own address.
+        # Streamlit's own check of the origin would ask an outside service for this host's address.
         origin = connection.headers.get("origin")
         return origin is not None and origin.partition("://")[2] != connection.headers.get("host")
 
@@ -83,6 +87,7 @@ class Guard:
         return genuine and int(until) > time.time()
 
     def _ticket(self, until: str) -> str:
+        """A session cookie's value: when it expires, and a signature of that."""
         return f"{until}.{hmac.new(self._key, _digest(until), 'sha256').hexdigest()}"
 
     async def _sign_in(self, request: Request) -> Response:
@@ -92,7 +97,7 @@ class Guard:
             if len(body) > _MAX_FORM_BYTES:
                 return _form("That is too long for a password.")
         guess = parse_qs(body.decode(errors="replace")).get("password", [""])[0]
-        # One lock for all, so that guessing in parallel or from many addresses gains nothing.
+        # All guesses share a lock, so guessing in parallel or from many addresses is no faster.
         async with self._guessing:
             if not hmac.compare_digest(_digest(guess), self._password or b""):
                 await asyncio.sleep(SECONDS_PER_GUESS)
@@ -113,7 +118,5 @@ def _digest(text: str) -> bytes:
 
 
 def _form(message: str) -> Response:
-    assets = files(__package__) / "assets"
-    page = (assets / "sign_in.html").read_text("utf-8")
-    page = page.replace("{logo}", (assets / "logo.svg").read_text("utf-8"))
+    page = asset("sign_in.html").replace("{logo}", asset("logo.svg"))
     return HTMLResponse(page.replace("{message}", message), 401, {"Cache-Control": "no-store"})

@@ -2,31 +2,42 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
 
 import streamlit as st
 
-from tensorkeep_dashboard.components.markup import guarded
+import tensorkeep as tk
+from tensorkeep_dashboard.components.display import guarded
+from tensorkeep_dashboard.components.records import show_first_steps
 from tensorkeep_dashboard.context import Context
+from tensorkeep_dashboard.theme import asset
 from tensorkeep_dashboard.views import run, runs
 from tensorkeep_dashboard.views.checkpoint import page as checkpoint
 from tensorkeep_dashboard.views.samples import page as samples
 from tensorkeep_dashboard.views.storage import page as storage
 
+
+def _with_runs(render: Callable[[Context, list[tk.RunInfo]], None], context: Context) -> None:
+    """Draw a view that needs runs, or the first steps while the registry has none."""
+    if runs := context.runs():
+        render(context, runs)
+    else:
+        show_first_steps(context)
+
+
 _VIEWS: tuple[tuple[str, str, Callable[[Context], None]], ...] = (
-    ("Runs", "format_list_bulleted", runs.render),
-    ("Run", "monitoring", run.render),
-    ("Checkpoint", "deployed_code", checkpoint.render),
-    ("Storage", "database", storage.render),
+    ("Runs", "format_list_bulleted", partial(_with_runs, runs.render)),
+    ("Run", "monitoring", partial(_with_runs, run.render)),
+    ("Checkpoint", "deployed_code", partial(_with_runs, checkpoint.render)),
+    ("Storage", "database", partial(_with_runs, storage.render)),
     ("Samples", "photo_library", samples.render),
 )
 
 
 def main(context: Context) -> None:
-    st.set_page_config(page_icon=_asset("icon.svg"), layout="wide")
-    st.logo(_asset("logo.svg"), size="large")
+    st.set_page_config(page_icon=asset("icon.svg"), layout="wide")
+    st.logo(asset("logo.svg"), size="large")
     with st.container(key="script"):
-        frame = f"<style>{_asset('style.css')}</style><script>{_asset('navigation.js')}</script>"
+        frame = f"<style>{asset('style.css')}</style><script>{asset('navigation.js')}</script>"
         st.html(f"<div>{frame}</div>", unsafe_allow_javascript=True)
     pages = [
         st.Page(
@@ -42,7 +53,3 @@ def main(context: Context) -> None:
     st.set_page_config(page_title=f"{page.title} · tensorkeep")
     with guarded():
         page.run()
-
-
-def _asset(name: str) -> str:
-    return (files(__package__) / "assets" / name).read_text("utf-8")

@@ -7,12 +7,12 @@ from pathlib import Path
 import tensorkeep as tk
 
 _CHEAP_SECONDS = 0.1
-_REUSE = 15
+_REUSE_FACTOR = 15
 
 
 @dataclass
 class Context:
-    """One for the process, shared by all browsers."""
+    """The registry and the dashboard's settings. All browsers share one instance."""
 
     registry: tk.Registry
     data: tuple[Path, ...]
@@ -21,9 +21,10 @@ class Context:
     _fresh_until: float = field(default=0, init=False)
 
     def runs(self) -> list[tk.RunInfo]:
-        """Newest first. A registry that nothing has written to yet has none.
+        """The runs, newest first; none if the registry has not been created yet.
 
-        Every view needs them, so a list that was costly to make is reused in proportion.
+        Every view needs this list, so one that was slow to make is reused for a while: the
+        slower, the longer.
         """
         if time.monotonic() >= self._fresh_until:
             began = time.thread_time()
@@ -33,5 +34,5 @@ class Context:
                 self._runs = []
             cost = time.thread_time() - began
             if cost > _CHEAP_SECONDS and self._runs:
-                self._fresh_until = time.monotonic() + min(_REUSE * cost, 10)
+                self._fresh_until = time.monotonic() + min(_REUSE_FACTOR * cost, 10)
         return self._runs

@@ -12,7 +12,7 @@ from starlette.middleware import Middleware
 
 import tensorkeep as tk
 from tensorkeep_dashboard import app
-from tensorkeep_dashboard.access import Guard
+from tensorkeep_dashboard.access import AccessControl
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.theme import THEME
 
@@ -43,12 +43,12 @@ def serve(
         announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         yield
 
-    # Without a password or a proxy, the host name is all that tells this machine's user
-    # from a web page whose domain was pointed at 127.0.0.1.
+    # Without a password or a proxy, only the Host header tells this machine's user apart from a
+    # web page whose domain was pointed at 127.0.0.1 (DNS rebinding).
     hosts = None if password or behind_proxy else {host, "localhost", "127.0.0.1", "::1"}
-    guard = Middleware(Guard, password=password, hosts=hosts)
-    server = st.App(partial(app.main, context), middleware=[guard], lifespan=lifespan)
-    # Streamlit collects garbage after each draw, and need not look through the libraries each time.
+    access = Middleware(AccessControl, password=password, hosts=hosts)
+    server = st.App(partial(app.main, context), middleware=[access], lifespan=lifespan)
+    # Streamlit collects garbage after each draw. Freezing keeps the loaded libraries out of that.
     gc.freeze()
     with suppress(KeyboardInterrupt):
         server.run(

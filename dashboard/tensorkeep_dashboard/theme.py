@@ -1,8 +1,9 @@
-"""Colours and type, for light and dark. `assets/style.css` styles the dashboard's own markup."""
+"""Colours, type and assets. `assets/style.css` styles the dashboard's own markup."""
 
+from importlib.resources import files
 from typing import Any
 
-# Each is legible on both backgrounds.
+# Each colour is legible on both the light and the dark background.
 PALETTE = (
     "#6c6ff0",
     "#14b8a6",
@@ -13,7 +14,7 @@ PALETTE = (
     "#b073f0",
     "#f2703f",
 )
-ACCENT, GOOD, WARN = PALETTE[:3]
+GOOD, WARN = PALETTE[1:3]
 BAD = "#ef4458"
 MUTED = "#8a91a8"
 
@@ -37,3 +38,7 @@ THEME: dict[str, Any] = {
     "theme.dark.textColor": "#e4e7f0",
     "theme.dark.borderColor": "#2a3042",
 }
+
+
+def asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text("utf-8")

@@ -1,47 +1,92 @@
 """The plain values that calls return. Sizes are in bytes and times are in UTC."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-__all__ = [
-    "Attachment",
-    "Attempt",
-    "Checkpoint",
-    "CompactReport",
-    "Damage",
-    "Decision",
-    "Diff",
-    "Evaluation",
-    "Event",
-    "GcReport",
-    "LoadReport",
-    "ModelVersion",
-    "Pass",
-    "Plan",
-    "Point",
-    "RebuildReport",
-    "RunInfo",
-    "Status",
-    "Summary",
-    "SyncReport",
-    "TensorChange",
-    "TensorInfo",
-    "TensorSummary",
-    "Trashed",
-    "Usage",
-    "VerifyReport",
-]
-
-RunStatus = Literal["running", "finished", "failed", "lost"]
+RunStatus = Literal["running", "finished", "failed", "interrupted", "lost"]
+TokenScope = Literal["read", "evaluate", "train", "manage"]
+T = TypeVar("T")
 
 
 def moment(seconds: float) -> datetime:
+    """The UTC time of a count of seconds since the epoch."""
     return datetime.fromtimestamp(seconds, UTC)
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(*shown: str, eq: bool = True) -> Callable[[type[T]], type[T]]:
+    """Make a frozen dataclass whose repr is one short line, for notebooks.
+
+    The repr has the fields in `shown`, by default all, except those that are at their default.
+    It rounds and cuts values, so it cannot tell whether two records are equal.
+    """
+
+    def short_repr(self: Any) -> str:
+        defaults = {each.name: each.default for each in fields(self)}
+        parts = [str(self)] if isinstance(self, Checkpoint) else []
+        for name in shown or defaults:
+            if defaults[name] is MISSING or defaults[name] != getattr(self, name):
+                parts.append(f"{name}={_short(getattr(self, name))}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def decorate(cls: Any) -> Any:
+        cls.__repr__ = short_repr
+        return dataclass(frozen=True, eq=eq)(cls)
+
+    return decorate
+
+
+def _short(value: Any) -> str:
+    match value:
+        case str():
+            return repr(value if len(value) <= 80 else f"{value[:79]}…")
+        case float():
+            return f"{value:.5g}"
+        case datetime():
+            return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        case [first, *_] if is_dataclass(first):
+            return f"<{len(value):,} {type(first).__name__}{'s' if len(value) > 1 else ''}>"
+        case Mapping() if all(isinstance(item, float) for item in value.values()):
+            pairs = (f"{_short(key)}: {_short(item)}" for key, item in value.items())
+            return f"{{{_cut(pairs, len(value))}}}"
+        case Mapping():  # Not metrics. The values of a config may be long, or secret.
+            return f"{{{_cut(map(_short, value), len(value))}}}"
+        case Collection():
+            items = _cut(map(_short, value), len(value))
+            return f"({items}{',' * (len(value) == 1)})" if type(value) is tuple else f"[{items}]"
+    return str(value)
+
+
+def _cut(items: Iterable[str], count: int) -> str:
+    """Join the first of `count` items, as many as fit in 40 characters, and count the rest."""
+    kept: list[str] = []
+    for item in items:
+        if kept and len(", ".join([*kept, item])) > 40:
+            return ", ".join([*kept, f"… {count - len(kept):,} more"])
+        kept.append(item)
+    return ", ".join(kept)
+
+
+@record("metrics", "size", "created", "pinned", "slimmed", "trashed")
 class Checkpoint:
+    """One saved state of a run. Any call that takes a reference takes this too.
+
+    Attributes:
+        id: Unique in the registry, and never used again.
+        project: The project of its run.
+        run: The name of its run, without the project.
+        step: The step that it was saved or imported at.
+        metrics: The metrics given to `save`, and the results recorded since.
+        size: The bytes of its tensors, before deduplication and compaction.
+        created: When it was saved; if it was imported, when its file was last changed.
+        pinned: Whether it stays whatever the policy says.
+        slimmed: Whether its optimizer's state was removed.
+        trashed: Whether it is in the trash.
+        ref: The reference that names this checkpoint and no other.
+    """
+
     id: str
     project: str
     run: str
@@ -49,13 +94,11 @@ class Checkpoint:
     # Left out of comparisons, where a NaN would make a checkpoint differ from itself.
     metrics: dict[str, float] = field(compare=False)
     size: int
-    """The bytes of its tensors, before deduplication and compaction."""
     created: datetime
     pinned: bool = False
     slimmed: bool = False
     trashed: bool = False
     ref: str = field(init=False)
-    """The reference that names this checkpoint and no other."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ref", f"{self.project}/{self.run}@id:{self.id}")
@@ -64,35 +107,61 @@ class Checkpoint:
         return f"{self.project}/{self.run}@{self.step}"
 
 
-@dataclass(frozen=True)
+@record("ref", "status", "last_step", "checkpoints", "metrics", "updated")
 class RunInfo:
+    """A run as it stands now.
+
+    Attributes:
+        project: The project that it belongs to.
+        name: Its name, without the project.
+        status: `running`, `finished` or `failed`; `interrupted` if it was asked to stop, or ended
+            by Ctrl-C; or `lost` if its process died, or stopped sending heartbeats, before closing
+            it.
+        created: When it first started.
+        updated: When it last logged or saved.
+        config: Its config, with secrets hidden.
+        last_step: The step that it last logged or saved at, whichever is higher; None before
+            either.
+        metrics: The value last logged for each metric.
+        lowest: Each metric's least finite value ever logged, abandoned points included.
+        highest: Each metric's greatest finite value ever logged, abandoned points included.
+        checkpoints: How many checkpoints it has outside the trash.
+        size: The bytes of those checkpoints' tensors, before deduplication and compaction.
+        mlflow_run_id: The MLflow run that mirrors it; None while there is none.
+        signature: The arguments of its `Signature`, as a dict; None if it has none.
+        ref: `project/name`, which calls that take a run accept.
+    """
+
     project: str
     name: str
     status: RunStatus
     created: datetime
     updated: datetime
-    """When it last logged or saved."""
-    config: dict[Any, Any] = field(hash=False, repr=False)
+    config: dict[Any, Any] = field(hash=False)
     last_step: int | None
     metrics: dict[str, float] = field(hash=False)
-    """The value last logged for each metric."""
-    lowest: dict[str, float] = field(hash=False, repr=False)
-    highest: dict[str, float] = field(hash=False, repr=False)
-    """The extremes of the finite values ever logged, abandoned points included."""
+    lowest: dict[str, float] = field(hash=False)
+    highest: dict[str, float] = field(hash=False)
     checkpoints: int
     size: int
     mlflow_run_id: str | None
-    signature: dict[str, Any] | None = field(hash=False, repr=False)
-    """As `Signature.from_dict` takes it."""
+    signature: dict[str, Any] | None = field(hash=False)
     ref: str = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ref", f"{self.project}/{self.name}")
 
 
-@dataclass(frozen=True)
+@record("started", "restored_step", "config")
 class Attempt:
-    """One start or resumption of a run."""
+    """One start or resumption of a run.
+
+    Attributes:
+        started: When `start_run` was called.
+        config: The config that it ran under.
+        environment: Its `host`, `git_commit`, `command` and the libraries' `versions`.
+        restored_step: The step of the checkpoint that it restored; None if it restored none.
+    """
 
     started: datetime
     config: dict[Any, Any]
@@ -100,8 +169,20 @@ class Attempt:
     restored_step: int | None
 
 
-@dataclass(frozen=True)
+@record("project", "run", "name", "step", "size")
 class Attachment:
+    """A file of samples that is stored with a run.
+
+    Attributes:
+        id: Unique in the registry, which its name need not be.
+        project: The project of its run.
+        run: The name of its run, without the project.
+        name: The name of the file that was attached.
+        step: The step that it belongs to; None if none was given.
+        size: The bytes of the file.
+        created: When it was attached.
+    """
+
     id: str
     project: str
     run: str
@@ -112,13 +193,30 @@ class Attachment:
 
 
 class Point(NamedTuple):
+    """One logged value of a metric.
+
+    Attributes:
+        step: The step that it was logged at.
+        value: The value as logged, so it may be NaN or infinite.
+    """
+
     step: int
     value: float
 
 
-@dataclass(frozen=True)
+@record()
 class Summary:
-    """Statistics of the finite values. NaN and infinities are counted in `nonfinite`."""
+    """Statistics of a metric's finite values, from `Stats` or `Series.summary`.
+
+    Attributes:
+        count: How many finite values there were, each counted by its weight.
+        mean: Their mean. It is NaN without finite values, as are `std`, `min` and `max`.
+        std: Their standard deviation, as a population.
+        min: The least finite value.
+        max: The greatest finite value.
+        last: The latest value, finite or not.
+        nonfinite: How many values were NaN or infinite.
+    """
 
     count: int
     mean: float
@@ -130,24 +228,51 @@ class Summary:
 
 
 class LoadReport(NamedTuple):
+    """The names that did not match in a `load_into`.
+
+    Attributes:
+        missing: The model has these and the checkpoint does not, so they are unchanged.
+        unexpected: The checkpoint has these and the model did not take them.
+    """
+
     missing: list[str]
     unexpected: list[str]
 
 
-@dataclass(frozen=True)
+@record("name", "dtype", "shape", "size")
 class TensorInfo:
+    """A stored tensor, without its values.
+
+    Attributes:
+        name: Its path in the state as saved, such as `model/module.fc.weight`.
+        normalized: The name it is served under, if it is one of the model's weights.
+        dtype: The type of its elements, such as `float32`.
+        shape: Its length along each axis.
+        size: Its bytes, before deduplication and compaction.
+    """
+
     name: str
-    """Its path in the state as saved, such as `model/module.fc.weight`."""
     normalized: str | None
-    """The name it is served under, if it is one of the model's weights."""
     dtype: str
     shape: tuple[int, ...]
     size: int
 
 
-@dataclass(frozen=True)
+@record("min", "max", "mean", "std", "nan", "infinite")
 class TensorSummary:
-    """The finite values of a tensor; `counts[i]` lie between `edges[i]` and `edges[i + 1]`."""
+    """Statistics of a stored tensor's finite values, from `Registry.tensor_summary`.
+
+    Attributes:
+        nan: How many elements are NaN.
+        infinite: How many elements are infinite.
+        min: The least finite value. NaN if there is none, as are `max`, `mean` and `std`.
+        max: The greatest finite value.
+        mean: The mean of the finite values.
+        std: Their standard deviation, as a population.
+        edges: The bounds of the histogram's bins, in rising order.
+        counts: How many values fall in each bin: `counts[i]` lie between `edges[i]` and `edges[i +
+            1]`.
+    """
 
     nan: int
     infinite: int
@@ -159,38 +284,72 @@ class TensorSummary:
     counts: list[int]
 
 
-@dataclass(frozen=True)
+@record("name", "change", "before", "after", "relative")
 class TensorChange:
+    """How one tensor differs from the first checkpoint to the second.
+
+    Attributes:
+        name: The weight's normalized name; or its path in the state, where there is no one model.
+        change: `same`, `changed` or `reshaped`; `added` if it is only in the second checkpoint, and
+            `removed` if only in the first.
+        before: Its shape in the first checkpoint; None if it was added.
+        after: Its shape in the second checkpoint; None if it was removed.
+        distance: The L2 norm of the difference.
+        relative: `distance` over the norm of the first tensor.
+        largest: The largest change of one element.
+    """
+
     name: str
     change: Literal["added", "removed", "reshaped", "changed", "same"]
     before: tuple[int, ...] | None
     after: tuple[int, ...] | None
     distance: float | None = None
-    """The L2 norm of the difference."""
     relative: float | None = None
-    """`distance` over the norm of the first tensor."""
     largest: float | None = None
-    """The largest change of one element."""
 
 
-@dataclass(frozen=True)
+@record()
 class Diff:
+    """Two checkpoints, as `Registry.diff` compared them.
+
+    Attributes:
+        a: The first checkpoint.
+        b: The second checkpoint.
+        tensors: An entry for each tensor that was compared, those that are the same included.
+        config: The values in `a` and in `b` of each dotted key that differs, with None on the side
+            that lacks the key.
+    """
+
     a: Checkpoint
     b: Checkpoint
     tensors: list[TensorChange]
     config: dict[str, tuple[Any, Any]]
-    """Dotted keys whose values differ, with None on the side that lacks the key."""
 
 
-@dataclass(frozen=True)
+@record()
 class Decision:
+    """What a plan says of one checkpoint.
+
+    Attributes:
+        checkpoint: The checkpoint that it is about.
+        reasons: Why it is kept, removed or slimmed, in words.
+    """
+
     checkpoint: Checkpoint
     reasons: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record()
 class Plan:
-    """Every checkpoint is in `kept` or in `removed`; those in `slimmed` are in `kept` too."""
+    """What `Registry.prune` did or would do. Every checkpoint is in `kept` or in `removed`.
+
+    Attributes:
+        kept: The checkpoints that stay.
+        removed: The checkpoints that go to the trash.
+        slimmed: The checkpoints whose optimizer's state goes to the trash. They are in `kept` too.
+        bytes_freed: The bytes that the store gives back once the removals have left the trash.
+        warnings: What the user should know about the plan, in words.
+    """
 
     kept: list[Decision] = field(default_factory=list)
     removed: list[Decision] = field(default_factory=list)
@@ -198,9 +357,37 @@ class Plan:
     bytes_freed: int = 0
     warnings: list[str] = field(default_factory=list)
 
+    def fates(self) -> list[tuple[Literal["remove", "slim", "keep"], Decision]]:
+        """List each checkpoint once, with what happens to it.
 
-@dataclass(frozen=True)
+        Returns:
+            Those that are removed, then those that stay. For one that is slimmed, the reason for
+            that comes after the reasons for keeping it.
+        """
+        slimmed = {each.checkpoint.id: each.reasons for each in self.slimmed}
+        return [
+            *(("remove", each) for each in self.removed),
+            *(
+                ("slim", Decision(each.checkpoint, each.reasons + why))
+                if (why := slimmed.get(each.checkpoint.id))
+                else ("keep", each)
+                for each in self.kept
+            ),
+        ]
+
+
+@record("checkpoint", "part", "expires", "reason")
 class Trashed:
+    """Something in the trash, which `undelete` brings back.
+
+    Attributes:
+        checkpoint: The checkpoint that was removed or slimmed.
+        part: `checkpoint` for all of it; `optimizer` for what slimming took.
+        removed: When it went to the trash.
+        expires: When `gc` may free it. What a run pruned by itself can go sooner.
+        reason: Why it was removed, in words.
+    """
+
     checkpoint: Checkpoint
     part: Literal["checkpoint", "optimizer"]
     removed: datetime
@@ -208,9 +395,19 @@ class Trashed:
     reason: str
 
 
-@dataclass(frozen=True)
+@record("time", "actor", "action", "target", "step", "reason")
 class Event:
-    """One line of the audit log."""
+    """One line of the audit log.
+
+    Attributes:
+        time: When it happened.
+        actor: Who did it: `user@host`, or `token NAME` for a server's client.
+        action: What was done, such as `remove`, `slim`, `undelete`, `pin`, `unpin` or `policy`.
+        target: The run or project that it concerns; empty for the whole registry.
+        step: The checkpoint's step; None if it concerns no checkpoint.
+        checkpoint_id: The checkpoint's id; None if it concerns no checkpoint.
+        reason: Why, or what was set, in words.
+    """
 
     time: datetime
     actor: str
@@ -221,86 +418,186 @@ class Event:
     reason: str
 
 
-@dataclass(frozen=True)
+@record()
 class Usage:
-    """The space of a run, of a project (`run` is None) or of the registry (both are None)."""
+    """The space of a run, of a project (`run` is None) or of the registry (both are None).
+
+    Attributes:
+        project: The project; None in the row of the whole registry.
+        run: The run's name; None in the row of a project or of the registry.
+        checkpoints: How many checkpoints it has outside the trash.
+        logical: The bytes that one file per checkpoint would take.
+        stored: The bytes that the store holds for it, with each shared tensor counted once.
+        unique: The part of `stored` that nothing else needs.
+        trash: The bytes that only its trash still holds.
+        debris: The bytes that killed writers left behind, which `gc` frees. Only the registry's row
+            has any.
+    """
 
     project: str | None
     run: str | None
     checkpoints: int
     logical: int
-    """What one file per checkpoint would take."""
     stored: int
-    """What the store holds for it, with each shared tensor counted once."""
     unique: int
-    """The part of `stored` that nothing else needs."""
     trash: int
-    """What only its trash still holds."""
+    debris: int = 0
 
 
-@dataclass(frozen=True)
+@record()
 class GcReport:
+    """What `gc` did.
+
+    Attributes:
+        bytes_freed: The bytes that the store gave back.
+        emptied: How many checkpoints and slimmed optimizer states left the trash for good.
+        repacked: How many packs were written again without their dead bytes.
+        dead_jobs: How many abandoned writes, such as killed saves, were closed.
+        unknown: Files in the store that the catalog does not know. They are never deleted.
+    """
+
     bytes_freed: int
     emptied: int
-    """Checkpoints and slimmed parts that left the trash for good."""
     repacked: int
     dead_jobs: int
     unknown: list[str]
-    """Files in the store that the catalog does not know. They are never deleted."""
 
 
-@dataclass(frozen=True)
+@record()
 class CompactReport:
+    """What `compact` did.
+
+    Attributes:
+        tensors: How many tensors were stored again as differences from another checkpoint's.
+        bytes_freed: The bytes that the store gave back.
+    """
+
     tensors: int
     bytes_freed: int
 
 
-@dataclass(frozen=True)
+@record()
+class CopyReport:
+    """What `copy` did.
+
+    Attributes:
+        runs: How many runs it brought up to date.
+        checkpoints: Those that it copied, in that order.
+        attachments: How many attachments it copied.
+        points: How many logged points it copied.
+        bytes_moved: The bytes of the tensors and attachments that the target lacked.
+        present: How many checkpoints and attachments the target had already.
+        removed: How many were left out because the target has removed them.
+    """
+
+    runs: int
+    checkpoints: list[Checkpoint]
+    attachments: int
+    points: int
+    bytes_moved: int
+    present: int
+    removed: int
+
+
+@record()
 class Damage:
+    """A checkpoint that `verify` could not read whole.
+
+    Attributes:
+        checkpoint: The damaged checkpoint.
+        tensors: The names of its damaged tensors. Empty if the manifest itself is damaged.
+        cause: What is wrong, in words.
+    """
+
     checkpoint: Checkpoint
     tensors: list[str]
-    """Empty if the manifest itself is damaged."""
     cause: str
 
 
-@dataclass(frozen=True)
+@record()
 class VerifyReport:
+    """What `verify` found.
+
+    Attributes:
+        bytes_checked: The size of the packs that were read.
+        damaged: An entry for each checkpoint that is damaged.
+        problems: Damage outside any checkpoint's tensors, such as to a pack's index or attached
+            samples.
+        ok: Whether `damaged` and `problems` are both empty.
+    """
+
     bytes_checked: int
     damaged: list[Damage]
     problems: list[str]
-    """Damage outside any checkpoint's tensors, such as to a pack's index or attached samples."""
     ok: bool = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ok", not self.damaged and not self.problems)
 
 
-@dataclass(frozen=True)
+@record()
 class RebuildReport:
+    """What the catalog holds after `rebuild`.
+
+    Attributes:
+        runs: How many runs.
+        checkpoints: How many checkpoints outside the trash.
+        trashed: How many checkpoints in the trash.
+        problems: What in the store could not be read or taken up, in words.
+        lost: The kinds of facts that only the catalog held.
+    """
+
     runs: int
     checkpoints: int
     trashed: int
     problems: list[str]
     lost: list[str]
-    """The kinds of facts that only the catalog held."""
 
 
-@dataclass(frozen=True)
+@record()
 class SyncReport:
+    """What `sync` did.
+
+    Attributes:
+        sent: How many waiting messages were delivered to MLflow.
+        left: How many still wait.
+    """
+
     sent: int
     left: int
 
 
-@dataclass(frozen=True)
+@record()
 class ModelVersion:
+    """A version in MLflow's Model Registry, as `promote` made it.
+
+    Attributes:
+        name: The registered model's name.
+        version: The number that MLflow gave it.
+        alias: The alias that now points at it; None if none was asked for.
+        checkpoint: The checkpoint that it serves.
+    """
+
     name: str
     version: int
     alias: str | None
     checkpoint: Checkpoint
 
 
-@dataclass(frozen=True)
+@record("name", "status", "time", "metrics", "error")
 class Evaluation:
+    """One set of results for a checkpoint, or an attempt to get them.
+
+    Attributes:
+        name: The name that tells it from the checkpoint's other evaluations; `record` for
+            `Registry.record`.
+        status: `done` or `failed`; or `running` while an evaluator has claimed the checkpoint.
+        time: When it ended; while it runs, when it was looked up.
+        metrics: Its results. Empty unless it is done.
+        details: What else the evaluator reported, such as a confusion matrix.
+        error: Why it failed; None otherwise.
+    """
+
     name: str
     status: Literal["running", "done", "failed"]
     time: datetime
@@ -309,9 +606,19 @@ class Evaluation:
     error: str | None
 
 
-@dataclass(frozen=True)
+@record("finished", "removed", "slimmed", "bytes_freed", "failures")
 class Pass:
-    """One round of scheduled maintenance."""
+    """One round of scheduled maintenance, as `Status.last_pass` gives it.
+
+    Attributes:
+        started: When it began.
+        finished: When it ended.
+        removed: How many checkpoints its pruning moved to the trash.
+        slimmed: How many checkpoints lost their optimizer's state.
+        bytes_freed: The bytes that its `gc` and compaction gave back.
+        bytes_verified: The bytes of the store that it checked.
+        failures: Each step that failed, with its error. The other steps went on.
+    """
 
     started: datetime
     finished: datetime
@@ -322,9 +629,28 @@ class Pass:
     failures: list[str]
 
 
-@dataclass(frozen=True)
+@record()
 class Status:
+    """How the registry's upkeep stands.
+
+    Attributes:
+        retention_off: The runs that are not pruned since a rebuild, until a policy is set for them.
+        last_pass: The latest scheduled maintenance; None if there has been none.
+        mlflow_backlog: How many messages wait to be sent to MLflow.
+    """
+
     retention_off: list[str]
-    """The runs that are not pruned since a rebuild, until a policy is set for them."""
     last_pass: Pass | None
     mlflow_backlog: int
+
+
+@record()
+class Token:
+    """One of the server's tokens, without its secret. Only the commands show these."""
+
+    name: str
+    scope: TokenScope
+    project: str | None
+    created: datetime
+    revoked: datetime | None
+    hide_secrets: bool = False

@@ -28,12 +28,14 @@ class Target:
 
     @property
     def short(self) -> str:
-        """As a user would type it."""
+        """The name as a user would type it, without the default project."""
         return self.run if self.run and self.project == DEFAULT_PROJECT else str(self)
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """A metric, and whether its lowest or its highest value is the best."""
+
     metric: str
     direction: Literal["min", "max"]
 
@@ -43,7 +45,7 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Reference:
-    """With no step, id or `best`, the latest checkpoint."""
+    """A parsed reference. With no `step`, `id` or `best`, it names the run's latest checkpoint."""
 
     run: Target
     step: int | None = None
@@ -78,14 +80,18 @@ def check_step(step: Any) -> int:
     try:
         number = operator.index(step)
     except TypeError:
-        raise InvalidInputError(f"A step is a whole number; got {step!r}.") from None
+        # Arithmetic such as `epoch * len(data) / batch` gives a float, or a tensor of one.
+        value = step.item() if getattr(step, "shape", None) == () else step
+        if not (isinstance(value, float) and value.is_integer()):
+            raise InvalidInputError(f"A step is a whole number; got {step!r}.") from None
+        number = int(value)
     if not -(2**63) <= number < 2**63 - 1:
         raise InvalidInputError(f"Step {number} does not fit in 64 bits.")
     return number
 
 
 def parse_target(text: str, project: str = DEFAULT_PROJECT) -> Target:
-    """`name`, `project/name` or `project/`."""
+    """Read `name`, `project/name` or `project/`. A bare name is a run in `project`."""
     if not isinstance(text, str):
         raise InvalidInputError(f"A run is named by text, as [project/]name; got {text!r}.")
     if "/" in text:
@@ -96,6 +102,7 @@ def parse_target(text: str, project: str = DEFAULT_PROJECT) -> Target:
 
 
 def parse_run(text: str, project: str = DEFAULT_PROJECT) -> Target:
+    """Like `parse_target`, but a whole project is refused."""
     target = parse_target(text, project)
     if target.run is None:
         raise InvalidInputError(f"{text!r} is a project. Name one of its runs, as {text}NAME.")
@@ -103,6 +110,7 @@ def parse_run(text: str, project: str = DEFAULT_PROJECT) -> Target:
 
 
 def parse_ranking(text: object) -> Ranking:
+    """Read `metric:min` or `metric:max`."""
     metric, _, direction = str(text).rpartition(":")
     metric, direction = metric.strip(), direction.strip().lower()
     if not isinstance(text, str) or not metric or direction not in ("min", "max"):

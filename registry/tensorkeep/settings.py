@@ -8,6 +8,7 @@ import resource
 import socket
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorkeep.errors import InvalidInputError
 
@@ -15,6 +16,8 @@ FORMAT = 1
 """The version of everything in the store: its layout, packs and manifests."""
 
 TRASH_SECONDS = 24 * 3600
+CLOCK_SKEW_SECONDS = 300
+"""By how much two clocks may differ before one of them is taken to be wrong."""
 _FILES_PER_WORKER = 256
 
 log = logging.getLogger("tensorkeep")
@@ -25,7 +28,7 @@ def registry_url(url: str | os.PathLike[str] | None) -> str:
     text = os.fspath(url) if url else os.environ.get("TENSORKEEP_URL") or ".tensorkeep"
     if text.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         return "postgresql://" + text.split("://", 1)[1]
-    if text.startswith(("http://", "https://")):
+    if is_server(text):
         return text
     if "://" in text:
         raise InvalidInputError(
@@ -33,6 +36,18 @@ def registry_url(url: str | os.PathLike[str] | None) -> str:
             f"{text.split('://')[0]}://…. To keep the bytes in S3, pass that as the store."
         )
     return str(Path(text).expanduser().absolute())
+
+
+def is_server(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def only_directly(url: str) -> InvalidInputError:
+    """The error for what a server does not offer."""
+    return InvalidInputError(
+        f"{without_secrets(url)} is a server, which leaves set-up, tokens and maintenance to its "
+        "own host. For this call connect directly, with the registry's folder or postgresql:// URL."
+    )
 
 
 def without_secrets(url: str) -> str:
@@ -61,7 +76,12 @@ def cpus() -> int:
 
 
 def num_workers() -> int:
-    """A DataLoader's `num_workers`: the usable CPUs less two, within the open-file limit."""
+    """Suggest a DataLoader's `num_workers` for this machine.
+
+    Returns:
+        The CPUs that this process may use, less two. If the open-file limit allows fewer workers,
+        that number, with a warning.
+    """
     wanted = max(cpus() - 2, 0)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit == resource.RLIM_INFINITY or limit // _FILES_PER_WORKER >= wanted:
@@ -77,17 +97,8 @@ def num_workers() -> int:
     return limit // _FILES_PER_WORKER
 
 
-def actor() -> str:
-    """Who the audit log names."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container may run under a uid that has no name.
-        user = str(os.getuid())
-    return f"{user}@{socket.gethostname()}"
-
-
 @cache
-def _process_table() -> str:
+def process_table() -> str:
     """Equal for two processes only if a pid means the same to both; empty where unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -96,14 +107,32 @@ def _process_table() -> str:
         return ""
 
 
-def this_process() -> str:
-    return f"{_process_table()}:{os.getpid()}"
+class Actor(NamedTuple):
+    """Who makes a change, and from which process."""
+
+    name: str
+    """For the audit log."""
+    process: str
+    """`process_table():pid`. Its holds and runs end with it; with no pid, when they expire."""
+
+
+def this_actor() -> Actor:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a uid that has no name.
+        user = str(os.getuid())
+    return Actor(f"{user}@{socket.gethostname()}", f"{process_table()}:{os.getpid()}")
+
+
+def client_actor(name: str) -> Actor:
+    """A server's client, whose holds must outlive a restart of the server."""
+    return Actor(name, f"{process_table()}:")
 
 
 def has_exited(process: str) -> bool:
     """True only if it is certain, which spares a wait for the expiry of what the process held."""
     table, _, pid = process.rpartition(":")
-    if not table or table != _process_table():
+    if not table or table != process_table():
         return False
     try:
         os.kill(int(pid), 0)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,9 +16,10 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.weights import staging
+from tensorkeep.repository import commits
+from tensorkeep.weights.save import staging_buffer
 from tests.states import assert_same
-from tests.support import eventually, sample
+from tests.support import eventually, repo_of, sample
 
 
 def python(code, *arguments):
@@ -125,7 +127,7 @@ def test_a_run_is_lost_while_its_heartbeat_is_stopped(registry, monkeypatch):
         try:
             child.stdout.readline()
             # Stopped in the middle of a commit, it would hold SQLite's lock against the reads.
-            with registry._vault.database.gate():
+            with repo_of(registry).database.gate():
                 child.send_signal(signal.SIGSTOP)
                 os.waitpid(child.pid, os.WUNTRACED)
             eventually(lambda: status() == "lost")
@@ -163,7 +165,7 @@ def test_the_checkpoint_holds_the_values_from_before_the_next_step(registry):
 @pytest.mark.parametrize("then", ["save", "close"])
 def test_a_background_failure_is_raised_by_the_future_and_by_the_next_call(registry, then):
     run = registry.start_run("r")
-    obstacle = registry._vault.folder / "store" / "packs"
+    obstacle = repo_of(registry).location.folder / "store" / "packs"
     obstacle.touch()
     future = run.save({"w": torch.ones(1)}, step=0)
     with pytest.raises(tk.UnavailableError, match=str(obstacle)):
@@ -225,7 +227,7 @@ def test_attached_samples_outlive_their_file_and_are_no_checkpoint(registry, tmp
         for step in range(2):
             run.save({"w": torch.ones(1)}, step=step)
     registry.gc(empty_trash=True)
-    (registry._vault.folder / "catalog.db").unlink()
+    (repo_of(registry).location.folder / "catalog.db").unlink()
     registry.rebuild()
     (attachment,) = registry.attachments("r")
     assert (attachment.name, attachment.step) == ("val.h5", 5)
@@ -273,7 +275,7 @@ def interrupt(monkeypatch, module, name, action):
 def test_a_save_from_a_signal_handler_leaves_both_checkpoints_whole(registry, monkeypatch):
     states = [{name: torch.randn(10_000) for name in "ab"} for _ in range(2)]
     with registry.start_run("r") as run:
-        interrupt(monkeypatch, staging, "_copy", lambda: run.save(states[1], step=1))
+        interrupt(monkeypatch, staging_buffer, "_copy", lambda: run.save(states[1], step=1))
         run.save(states[0], step=0)
     assert_same([registry.load("r@0"), registry.load("r@1")], states)
 
@@ -281,7 +283,40 @@ def test_a_save_from_a_signal_handler_leaves_both_checkpoints_whole(registry, mo
 def test_a_state_that_changes_under_a_streaming_save_is_not_committed(registry, monkeypatch):
     state = {name: torch.randn(10_000) for name in "ab"}
     with registry.start_run("r") as run:
-        interrupt(monkeypatch, staging, "_copy", lambda: state["b"].add_(1))
+        interrupt(monkeypatch, staging_buffer, "_copy", lambda: state["b"].add_(1))
         with pytest.raises(tk.ConflictError, match="changed while"):
             run.save(state, step=0, background=False)
     assert registry.checkpoints("r") == []
+
+
+@pytest.mark.parametrize(
+    ("lr", "restore", "warnings"), [(2, False, 1), (2, True, 0), (1, False, 0)]
+)
+def test_overwriting_another_experiment_is_warned_of_once(registry, caplog, lr, restore, warnings):
+    state = {"w": torch.ones(1)}
+    with registry.start_run(config={"run_id": "r", "overwrite": True, "lr": 1}) as run:
+        run.save(state, step=9)
+    with registry.start_run(config={"run_id": "r", "overwrite": True, "lr": lr}) as run:
+        if restore:
+            run.restore(state)
+        for step in range(2):
+            run.save(state, step=step)
+    assert caplog.text.count("r@best and the policy may choose them") == warnings
+
+
+@pytest.mark.parametrize("call", ["save", "restore"])
+def test_a_process_forked_during_a_save_is_refused_at_once(registry, monkeypatch, call):
+    def use():
+        with pytest.raises(tk.ConflictError, match="forked"):
+            run.save({}, step=1) if call == "save" else run.restore({})
+
+    forked, commit = threading.Event(), commits.commit
+    monkeypatch.setattr(commits, "commit", lambda *how: forked.wait(60) and commit(*how))
+    with registry.start_run("r") as run:
+        run.save({}, step=0)
+        child = multiprocessing.get_context("fork").Process(target=use)
+        child.start()
+        forked.set()
+        child.join(10)
+        child.kill()
+    assert child.exitcode == 0

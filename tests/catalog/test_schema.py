@@ -14,11 +14,12 @@ import tensorkeep as tk
 from tensorkeep.catalog import tables
 from tensorkeep.store import manifest
 from tests.states import assert_same, saved
+from tests.support import repo_of
 
 
 def test_the_revisions_make_exactly_the_tables(any_registry):
     any_registry.start_run("r").close()
-    with any_registry._vault.read() as tx:
+    with repo_of(any_registry).read() as tx:
         options = {"version_table": tables.VERSION_TABLE, "compare_type": True}
         context = MigrationContext.configure(tx.connection, opts=options)
         assert compare_metadata(context, tables.metadata) == []
@@ -78,7 +79,7 @@ def test_the_catalog_remembers_its_store(tmp_path):
 
 def test_a_newer_catalog_or_store_is_refused(registry, cli, monkeypatch):
     saved(registry, {"w": torch.ones(2)})
-    folder = registry._vault.folder
+    folder = repo_of(registry).location.folder
     identity = folder / "store" / "tensorkeep.json"
     identity.write_text(identity.read_text().replace('"format": 1', '"format": 99'))
     with pytest.raises(tk.ConflictError, match=r"format 99.*Upgrade tensorkeep"):

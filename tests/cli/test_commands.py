@@ -9,6 +9,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tests.states import flip_a_bit, packs
+from tests.support import repo_of
 
 
 @pytest.fixture
@@ -154,7 +155,7 @@ def test_verify_names_the_damage_and_fails(cli, trained):
 
 
 def test_rebuild_says_what_only_the_catalog_held(cli, trained):
-    (trained._vault.folder / "catalog.db").unlink()
+    (repo_of(trained).location.folder / "catalog.db").unlink()
     assert "tensorkeep rebuild" in cli(trained, "runs").err
     printed = cli(trained, "rebuild").out
     assert "1 run and 4 checkpoints" in printed

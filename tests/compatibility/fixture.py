@@ -1,7 +1,8 @@
-"""What each format's fixture holds. `python -m tests.compatibility.fixture FOLDER` writes one."""
+"""What each revision's fixture holds. `python -m tests.compatibility.fixture` writes today's."""
 
 import math
 import os
+import shutil
 import socket
 import sys
 from argparse import Namespace
@@ -16,10 +17,15 @@ from munch import Munch
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.catalog.tables import REVISION
 
 CONFIG = {"lr": 1e-4, "sizes": (1, 2), 3: None}
 KEEP = tk.Keep(last=9, best="loss:min")
 LOSSES = [math.nan, 0.25, 0.5, math.inf]
+
+
+def folder_of(revision):
+    return Path(__file__).with_name("format-1" if revision == "0001" else f"revision-{revision}")
 
 
 def model(step):
@@ -79,6 +85,7 @@ if __name__ == "__main__":
     with (
         mock.patch.object(socket, "gethostname", lambda: "host"),
         mock.patch.object(sys, "orig_argv", ["train.py"]),
-        mock.patch("tensorkeep.settings._process_table", lambda: ""),
+        mock.patch("tensorkeep.settings.process_table", lambda: ""),
     ):
-        write(sys.argv[1])
+        shutil.rmtree(folder_of(REVISION), ignore_errors=True)
+        write(folder_of(REVISION))

@@ -19,14 +19,15 @@ def _parameters(name, function):
         yield f"{name}({position}{each.name}{default})"
 
 
-def _members(name, value):
+def _members(name, value, inherited):
     if inspect.isfunction(value):
         yield from _parameters(name, value)
         return
     yield name
     fields = getattr(value, "__dataclass_fields__", None) or getattr(value, "_fields", ())
     yield from (f"{name}.{field}" for field in fields)
-    for member, item in vars(value).items():
+    owners = reversed(value.__mro__) if inherited else [value]
+    for member, item in {k: v for owner in owners for k, v in vars(owner).items()}.items():
         made_by_users = member == "__init__" and not fields and value.__name__ != "Run"
         if inspect.isfunction(item) and (made_by_users or not member.startswith("_")):
             yield from _parameters(f"{name}.{member}", item)
@@ -42,11 +43,11 @@ def _commands(name, command):
         yield from _commands(f"{name} {word}", child)
 
 
-def surface():
+def surface(*, inherited=False):
     for suffix in MODULES:
         module = import_module(f"tensorkeep{suffix}")
         for name in module.__all__:
-            yield from _members(f"tk{suffix}.{name}", getattr(module, name))
+            yield from _members(f"tk{suffix}.{name}", getattr(module, name), inherited)
     yield from _commands("tensorkeep", typer.main.get_command(app))
 
 

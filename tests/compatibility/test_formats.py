@@ -2,18 +2,19 @@ import shutil
 from pathlib import Path
 
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 
 import tensorkeep as tk
-from tensorkeep.settings import FORMAT
+from tensorkeep.catalog import tables
 from tests.compatibility import fixture
 from tests.states import assert_same, saved
+from tests.support import repo_of
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
-def old(request, tmp_path, cli):
-    folder = shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), tmp_path / "old")
-    assert cli(folder, "migrate").code == 0
-    return tk.Registry(folder)
+@pytest.fixture(params=[f"{number:04}" for number in range(1, int(tables.REVISION) + 1)])
+def old(request, tmp_path):
+    return tk.Registry(shutil.copytree(fixture.folder_of(request.param), tmp_path / "old"))
 
 
 def assert_whole(registry):
@@ -32,7 +33,7 @@ def assert_whole(registry):
     assert registry.verify().ok
 
 
-def test_a_registry_of_each_format_opens_whole_and_takes_more(old):
+def test_a_registry_of_each_revision_opens_whole_and_takes_more(old):
     assert_whole(old)
     assert_same([value for _, value in old.history("p/run", "loss")], fixture.LOSSES)
     assert old.policies() == {"p/run": fixture.KEEP}
@@ -41,7 +42,15 @@ def test_a_registry_of_each_format_opens_whole_and_takes_more(old):
     assert saved(old, fixture.model(4), "p/run", step=4) == old.get("p/run")
 
 
-def test_a_store_of_each_format_rebuilds_its_catalog(old):
+def test_a_store_of_each_revision_rebuilds_its_catalog(old):
     Path(old.url, "catalog.db").unlink()
     assert old.rebuild().problems == []
     assert_whole(old)
+
+
+def test_a_catalog_of_each_revision_gets_exactly_todays_tables(old):
+    with repo_of(old).read() as tx:
+        options = {"version_table": tables.VERSION_TABLE, "compare_type": True}
+        context = MigrationContext.configure(tx.connection, opts=options)
+        stale = "If the newest revision is unreleased, run `python -m tests.compatibility.fixture`."
+        assert compare_metadata(context, tables.metadata) == [], stale

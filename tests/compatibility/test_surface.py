@@ -13,7 +13,8 @@ def test_the_public_surface_is_the_recorded_one():
         set(Path(__file__).with_name("public.txt").read_text().splitlines()),
         set(surface()),
     )
-    assert recorded - now == set(), "programs that use these would break"
+    # A method that a class no longer overrides can still be called.
+    assert recorded - set(surface(inherited=True)) == set(), "programs that use these would break"
     assert now - recorded == set(), "add these to public.txt, if they are to be supported for good"
 
 

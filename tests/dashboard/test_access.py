@@ -19,7 +19,7 @@ async def greet(websocket):
 def client(password=None, hosts=None):
     page = Route("/{path:path}", lambda request: PlainTextResponse("inside"))
     app = Starlette(routes=[page, WebSocketRoute("/stream", greet)])
-    return TestClient(access.Guard(app, password=password, hosts=hosts))
+    return TestClient(access.AccessControl(app, password=password, hosts=hosts))
 
 
 def streams(client, **headers):
@@ -52,7 +52,7 @@ def test_an_altered_or_expired_cookie_does_not_sign_in(monkeypatch):
 
 def test_wrong_guesses_wait_in_one_line(monkeypatch):
     monkeypatch.setattr(access, "SECONDS_PER_GUESS", 0.1)
-    guard = access.Guard(None, password="secret", hosts=None)
+    guard = access.AccessControl(None, password="secret", hosts=None)
     answers = []
 
     async def receive():

@@ -49,7 +49,7 @@ def test_a_spike_and_a_nan_among_a_million_points_stay_visible():
     x = np.arange(1e6)
     y = np.sin(x)
     y[123_457], y[700_001] = 50, np.nan
-    (line,) = metrics.curve("loss", x, y, metrics.Style(0, False, False, None, None), "red")
+    (line,) = metrics.curve("loss", x, y, metrics.Settings(0, False, False, None, None), "red")
     assert len(line.x) < 2000
     assert (line.x[line.y == 50].tolist(), line.x[np.isnan(line.y)].tolist()) == (
         [123_457],
@@ -59,7 +59,7 @@ def test_a_spike_and_a_nan_among_a_million_points_stay_visible():
 
 def test_zooming_in_shows_every_point():
     x = np.arange(1e6)
-    (line,) = metrics.curve("loss", x, x, metrics.Style(0, False, False, 500, 600), "red")
+    (line,) = metrics.curve("loss", x, x, metrics.Settings(0, False, False, 500, 600), "red")
     assert line.x.tolist() == list(range(499, 602))
 
 

@@ -17,6 +17,8 @@ from tests.services import free_ports, seaweed_ports
 from tests.support import eventually, missing
 
 DOCKER = Path(__file__).parents[2] / "docker"
+SOURCE = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+"""For a process with an environment of its own, so that it imports what the tests do."""
 
 
 def filled_in():
@@ -72,6 +74,7 @@ class Stack:
             "PATH": os.pathsep.join(map(str, self._path)),
             "HOME": str(self.folder / name),
             "MLFLOW_DISABLE_TELEMETRY": "true",
+            **SOURCE,
         } | {key: self._here(name, value) for key, value in own.items()}
 
     def _spawn(self, name, words):

@@ -10,14 +10,21 @@ import torch
 from safetensors.torch import load
 
 import tensorkeep as tk
-from tests.deployment.stack import DOCKER, Stack, configuration, filled_in
-from tests.remote.serving import bearer
+from tests.deployment.stack import DOCKER, SOURCE, Stack, configuration, filled_in
+from tests.server.serving import bearer
 from tests.support import eventually
 
 SCORING = """
 import torch
 def model(config): return torch.nn.Linear(config.width, 1, bias=False)
 def score(model, device): return {"error": abs(model.weight.mean().item() - 2)}
+"""
+TRAINING = """
+import torch, tensorkeep as tk
+with tk.Registry().start_run("vision/net", config={"width": 8192}) as run:
+    for step in range(1, 4):
+        run.log({"loss": 1 / step}, step=step)
+        run.save({"module.weight": torch.full([1, 8192], float(step))}, step=step)
 """
 
 
@@ -44,6 +51,16 @@ def test_services_have_health_checks_volumes_and_one_address(tmp_path):
     assert users == ["USER 10001"]
 
 
+def test_the_direct_ports_can_be_kept_off_the_network(tmp_path):
+    variables = filled_in() | {"ADDRESS": "127.0.0.9", "DIRECT_ADDRESS": "127.0.0.1"}
+    services = json.loads(configuration(tmp_path, variables).stdout)["services"]
+    hosts = {
+        name: each["ports"][0]["host_ip"] for name, each in services.items() if "ports" in each
+    }
+    assert {name for name, host in hosts.items() if host == "127.0.0.1"} == {"postgres", "s3"}
+    assert hosts["server"] == "127.0.0.9"
+
+
 @pytest.fixture
 def stack(tmp_path_factory, postgres, postgres_url):
     variables = filled_in() | {"SCHEDULE_EVERY": "2s"}
@@ -56,26 +73,28 @@ def stack(tmp_path_factory, postgres, postgres_url):
 
 
 @pytest.mark.timeout(600)
-def test_a_team_trains_evaluates_over_http_and_prunes_on_schedule(
+def test_a_team_trains_and_evaluates_over_http_and_prunes_on_schedule(
     stack, monkeypatch, cli, tmp_path
 ):
     for name, value in stack.environment("server").items():
         if name.startswith(("AWS_", "TENSORKEEP_")):
             monkeypatch.setenv(name, value)
     registry = tk.Registry()
-    with registry.start_run("vision/net", config={"width": 8192}) as run:
-        for step in range(1, 5):
-            run.log({"loss": 1 / step}, step=step)
-            run.save({"module.weight": torch.full([1, 8192], float(step))}, step=step)
-
     server = f"http://127.0.0.1:{stack.ports[8000]}"
-    made = cli(registry, "token", "create", "gpu-1", "--scope", "evaluate", "--project", "vision")
+
+    def with_only_a_token(scope, *command):
+        made = cli(registry, "token", "create", scope, "--scope", scope, "--project", "vision")
+        only = {"TENSORKEEP_URL": server, "TENSORKEEP_TOKEN": made.out, "HOME": str(tmp_path)}
+        subprocess.run([sys.executable, *command], env=only | SOURCE, cwd=tmp_path, check=True)
+        return made.out
+
+    with_only_a_token("train", "-c", TRAINING)
+    with registry.start_run("vision/net", config={"width": 8192}, resume=True) as directly:
+        directly.save({"module.weight": torch.full([1, 8192], 4.0)}, step=4)
+
     (tmp_path / "scoring.py").write_text(SCORING)
     command = ["eval", "vision/net", "--watch", "--model", "scoring:model", "--fn", "scoring:score"]
-    only = {"TENSORKEEP_URL": server, "TENSORKEEP_TOKEN": made.out, "HOME": str(tmp_path)}
-    subprocess.run(
-        [sys.executable, "-m", "tensorkeep", *command], env=only, cwd=tmp_path, check=True
-    )
+    secret = with_only_a_token("evaluate", "-m", "tensorkeep", *command)
     assert [c.metrics["error"] for c in registry.checkpoints("vision/net")] == [1, 0, 1, 2]
 
     registry.promote("vision/net@1", "detector", alias="prod")
@@ -87,7 +106,7 @@ def test_a_team_trains_evaluates_over_http_and_prunes_on_schedule(
         where = f"{server}/v1/weights"
         return httpx.get(where, params={"ref": ref}, headers=bearer(token.strip()), timeout=120)
 
-    assert load(weights("models:/detector@prod", made.out).content)["weight"].mean() == 1
+    assert load(weights("models:/detector@prod", secret).content)["weight"].mean() == 1
     other = cli(registry, "token", "create", "other", "--project", "speech").out
     answers = {
         weights(ref, other).text.replace(ref, "REF")

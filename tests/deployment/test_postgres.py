@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import tables
-from tests.remote.serving import Server
+from tests.server.serving import Server
 from tests.services import free_ports, spoiling
 from tests.states import saved
 from tests.support import eventually
@@ -134,7 +135,8 @@ def test_a_client_that_meets_an_old_schema_says_so_and_leaves_it(registry, postg
 
 def test_eight_processes_create_one_registry_and_get_eight_names(postgres_url, tmp_path, sql):
     script = f"""if True:
-        import multiprocessing, tensorkeep as tk, tensorkeep.api.run, alembic.command, psycopg
+        import multiprocessing, alembic.command, psycopg
+        import tensorkeep as tk, tensorkeep.api.run, tensorkeep.training.start
         forking = multiprocessing.get_context("fork")
         barrier = forking.Barrier(8)
 
@@ -154,7 +156,7 @@ def test_eight_processes_create_one_registry_and_get_eight_names(postgres_url, t
 def test_a_refusal_that_waiting_cannot_cure_is_not_retried(registry, postgres_url, sql):
     first = saved(registry, weights(1))
     with pytest.raises(tk.InvalidInputError, match="NUL"):
-        registry._source.record(first.ref, {}, "eval", error="a\0b")
+        backend_of(registry).checkpoints.record(first.ref, {}, "eval", error="a\0b")
     sql.execute(f"ALTER DATABASE {sql.info.dbname} SET default_transaction_read_only = on")
     reader = tk.Registry(postgres_url, mlflow=False)
     assert reader.weights(first)["w"][0] == 1

@@ -9,22 +9,27 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.store import s3
-from tests.remote.serving import Server
+from tests.server.serving import Server
 from tests.states import assert_same, saved
+from tests.support import repo_of
 
 
 def pack_sizes(registry):
-    return dict(registry._vault.store.list("packs/"))
+    return dict(repo_of(registry).store.list("packs/"))
 
 
-def test_the_whole_life_of_a_registry(team_registry, postgres, s3_url, monkeypatch):
+def test_the_whole_life_of_a_registry(team_registry, postgres, s3_url, monkeypatch, tmp_path):
     monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0")
     registry = team_registry
     torch.manual_seed(0)
     model = nn.Linear(256, 256)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     state, expected = {"model": model, "optimizer": optimizer}, {}
-    with registry.start_run("r", keep=tk.Keep(last=5, optimizer_last=1)) as run:
+    keep = tk.Keep(last=5, optimizer_last=1)
+    with (
+        Server(registry, tmp_path) as server,
+        server.client(scope="train").start_run("r", keep=keep) as run,
+    ):
         for step in range(7):
             model(torch.randn(4, 256)).square().mean().backward()
             optimizer.step()
@@ -69,7 +74,7 @@ def test_reads_of_s3_are_cached_but_verify_reads_the_store(
     states = [{"body": body, "head": torch.full([10_000], float(step))} for step in range(2)]
     for step, state in enumerate(states):
         saved(team_registry, state, step=step)
-    reads, read_into = [], s3._Download.read_into
+    reads, read_into = [], s3._S3Download.read_into
 
     def counted(self, offset, into):
         reads.append(len(into))
@@ -80,11 +85,11 @@ def test_reads_of_s3_are_cached_but_verify_reads_the_store(
         assert_same(tk.Registry(postgres_url).load(f"run@{step}"), states[step])
         return sum(reads)
 
-    monkeypatch.setattr(s3._Download, "read_into", counted)
+    monkeypatch.setattr(s3._S3Download, "read_into", counted)
     assert [moved(0), moved(0), moved(1)] == [20_040_000, 0, 40_000]
 
     sizes = pack_sizes(team_registry)
-    team_registry._vault.store.delete(max(sizes, key=sizes.get))
+    repo_of(team_registry).store.delete(max(sizes, key=sizes.get))
     assert [each.checkpoint.step for each in team_registry.verify().damaged] == [0, 1]
     monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0")
     with pytest.raises(tk.CorruptError, match=r"run@1 is damaged: s3://.* is missing"):

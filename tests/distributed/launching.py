@@ -4,7 +4,7 @@
 `torchrun`, whose own store would otherwise listen on every interface.
 """
 
-import multiprocessing
+import gc
 import os
 import pickle
 import socket
@@ -23,16 +23,6 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
 }
-_PRELOADED = [
-    "pytest",
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "tensorkeep.api.distributed",
-    "tensorkeep.integrations.dcp",
-    "tensorkeep.integrations.lightning",
-    "tensorkeep.integrations.transformers",
-    "transformers.models.gpt2.modeling_gpt2",
-]
 
 
 def _store():
@@ -45,6 +35,7 @@ def _store():
 
 
 def _rank(environment, result, timeout, function, arguments):
+    gc.freeze()  # A full collection would copy every page that came with the fork.
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -62,8 +53,8 @@ def launch(size, function, *arguments, timeout=120, may_die=False):
 
     The result of a rank that was killed, or failed where that is expected, is None.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    from tests.forking import context  # As a script, this file cannot import `tests`.
+
     store = _store()
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(size)]

@@ -1,4 +1,4 @@
-"""Each example runs on two ranks: once undisturbed, and once killed and resumed by torchrun."""
+"""Each example runs on two ranks: once undisturbed, and once killed and resumed."""
 
 import os
 import runpy
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.api.run import owned_run_of
 from tests.distributed.launching import launch, torchrun
 from tests.distributed.training import assert_equal
 
@@ -19,7 +20,7 @@ def run_example(script, folder, killed_at=None):
 
     def log_or_die(run, metrics, *, step):
         if step >= killed_at:
-            run._let_save_end()
+            owned_run_of(run).let_save_end()
             os.kill(os.getpid(), signal.SIGKILL)
         log(run, metrics, step=step)
 
@@ -49,7 +50,10 @@ def test_a_killed_training_resumes_bit_for_bit(
     launch(2, run_example, script, folders[0], timeout=None)
     launch(2, run_example, script, folders[1], killed_at, timeout=None, may_die=True)
     assert killed.get(name).step == resumed_at
-    torchrun(2, script, folders[1])
+    if example == "ddp":  # torchrun imports everything afresh, which is slow.
+        torchrun(2, script, folders[1])
+    else:
+        launch(2, run_example, script, folders[1], timeout=None)
 
     assert [attempt.restored_step for attempt in killed.attempts(name)] == [None, resumed_at]
     assert (killed.run(name).status, killed.get(name).step) == ("finished", steps)

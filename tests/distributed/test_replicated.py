@@ -4,6 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.api.run import owned_run_of
 from tests.distributed.launching import launch
 from tests.distributed.training import (
     assert_equal,
@@ -36,7 +37,7 @@ def train_with_ddp(folder):
         run.log({"loss": 1.0 + rank, f"only_{rank}": 0}, step=1)
         run.save(state, step=0)
         checkpoint = run.save(state, step=1, metrics={"score": rank}).result()
-        staged = len(run._staging._buffer)
+        staged = len(owned_run_of(run)._staging._buffer)
         return run.name, run.config, checkpoint, run.stats.reduce()["loss"], staged, snapshot(state)
 
 

@@ -14,8 +14,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep as tk
-from tensorkeep.api.reading import reading
-from tensorkeep.weights import cropping
+from tensorkeep.api.registry import backend_of
+from tensorkeep.api.run import owned_run_of
+from tensorkeep.backend.reads import reading
+from tensorkeep.weights.load import crop
+from tests.api.trainings import WIDTH, Net
 from tests.distributed.launching import launch
 from tests.distributed.training import (
     assert_equal,
@@ -28,7 +31,7 @@ from tests.distributed.training import (
     train,
     whole,
 )
-from tests.remote.serving import Server
+from tests.server.serving import Server
 
 
 def train_and_save(folder):
@@ -64,10 +67,24 @@ def test_a_single_process_reads_whole_tensors(saved, tmp_path):
     assert registry.verify().ok
 
 
-def test_the_server_gives_whole_tensors(saved, tmp_path):
-    folder, [(expected, *_), _] = saved
-    with Server(tk.Registry(folder), tmp_path) as server:
-        assert_equal(server.client().weights("run"), expected["model"])
+def save_and_restore_through(url):
+    state, fresh = state_of(sharded(0)), state_of(sharded(1))
+    train(state)
+    with start(url, "remote") as run:
+        run.log({"loss": 1}, step=1)
+        run.save(state, step=1)
+        run.restore(fresh)
+    assert_equal(snapshot(fresh), snapshot(state))
+    return snapshot(state)
+
+
+def test_ranks_train_through_a_server_which_gives_whole_tensors(tmp_path, monkeypatch):
+    with Server(tk.Registry(tmp_path / "served", mlflow=False), tmp_path) as server:
+        monkeypatch.setenv("TENSORKEEP_TOKEN", server.token("train", "default"))
+        expected, _ = launch(2, save_and_restore_through, server.url)
+        assert_equal(server.client().weights("remote"), expected["model"])
+        assert server.registry.run("remote").status == "finished"
+        assert server.registry.verify().ok
 
 
 def test_tied_shards_are_tied_again(saved):
@@ -176,7 +193,7 @@ def save_boxes(folder):
 
 
 def restore_boxes(folder):
-    cropping.WINDOW = 50_000
+    crop.WINDOW = 50_000
     layouts = [[placement] for placement in PLACEMENTS] * 4
     state = boxes(mesh(), layouts, lambda shape: -counting(shape))
     with start(folder) as run:
@@ -199,7 +216,7 @@ def test_shards_along_any_axes_come_back_whole_and_in_any_other_layout(tmp_path)
             found = b"".join(stored.stream([(index, low, high)]))
             assert found == counting(tensor.shape).numpy().tobytes()[low:high]
 
-    reading(registry._source, "run", check_ranges)
+    reading(backend_of(registry), "run", check_ranges)
     launch(3, restore_boxes, tmp_path)
 
 
@@ -243,15 +260,15 @@ def test_get_state_dict_hybrid_sharding_and_other_optimizers_resume(tmp_path):
 
 
 def measure_shares(folder):
-    from tensorkeep.vault import reading
+    from tensorkeep.repository import blob_reader
 
     model = fully_shard(nn.Linear(2048, 2048, bias=False), mesh=mesh())
     with start(folder) as run:
         run.save(model, step=0).result()
-        asked, read = [], reading._read_located
-        reading._read_located = lambda *args: (asked.extend(args[2]), read(*args))
+        asked, read = [], blob_reader.read_located
+        blob_reader.read_located = lambda *args: (asked.extend(args[2]), read(*args))
         run.restore(model)
-        return len(run._staging._buffer), {each.blob for each in asked}
+        return len(owned_run_of(run)._staging._buffer), {each.blob for each in asked}
 
 
 def test_each_rank_copies_and_reads_only_its_own_shards(tmp_path):
@@ -316,3 +333,26 @@ def test_shards_in_postgres_and_s3_survive_slimming_and_compaction(team_registry
     assert team_registry.verify().ok
     assert_equal(team_registry.weights("run@0"), expected[0]["model"])
     assert_equal(launch(3, restore_step_1, team_registry)[2], expected[1])
+
+
+def resume_with_the_layers_reordered(folder):
+    def build(order):
+        model = fully_shard(Net(order), mesh=mesh())
+        return {"optimizer": torch.optim.Adam(model.parameters()), "model": model}
+
+    def moments(state):
+        named = state["model"].named_parameters()
+        return whole({name: state["optimizer"].state[each] for name, each in named})
+
+    source, target = build("abc"), build("cab")
+    source["model"](torch.randn(4, WIDTH)).sum().backward()
+    source["optimizer"].step()
+    with start(folder) as run:
+        run.save(source, step=1)
+        run.restore(target)
+    return moments(target), moments(source)
+
+
+def test_sharded_moments_follow_their_layers(tmp_path):
+    for restored, expected in launch(2, resume_with_the_layers_reordered, tmp_path / "registry"):
+        assert_equal(restored, expected)

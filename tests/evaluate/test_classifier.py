@@ -11,7 +11,7 @@ from torch import nn
 
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.evaluate.classifier import Classification
-from tensorkeep.evaluate.inputs import prepared
+from tensorkeep.evaluate.inputs import model_input
 from tensorkeep.evaluate.outputs import class_scores
 from tensorkeep.weights.signature import Signature
 
@@ -47,19 +47,19 @@ def score(tmp_path):
     ],
 )
 def test_a_sample_is_converted_to_the_layout(sample, signature, pixel):
-    tensor = prepared(sample, signature)
+    tensor = model_input(sample, signature)
     assert tensor.shape == (len(pixel), 5, 6)
     assert tensor[:, 2, 3].tolist() == pytest.approx(pixel)
     assert (tensor.dtype == torch.float16) == (signature.layout == "GRAYSCALE_FLOAT16")
 
 
 def test_a_sample_is_resized():
-    assert prepared(ORANGE, Signature(size=(8, 2))).shape == (3, 8, 2)
+    assert model_input(ORANGE, Signature(size=(8, 2))).shape == (3, 8, 2)
 
 
 def test_a_sample_that_is_no_image_names_the_input_and_both_shapes():
     with pytest.raises(InvalidInputError, match=r"'scan'.*\(1, 3, H, W\).*\(7, 8, 9\)"):
-        prepared(np.zeros((7, 8, 9)), Signature(input="scan", layout="RGB"))
+        model_input(np.zeros((7, 8, 9)), Signature(input="scan", layout="RGB"))
 
 
 def test_the_named_output_is_taken_else_the_last_tensor():

@@ -6,8 +6,8 @@ from munch import Munch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.evaluate.job import score_checkpoint
-from tensorkeep.evaluate.plugins import built
+from tensorkeep.evaluate.evaluator import score_checkpoint
+from tensorkeep.evaluate.user_functions import build_model
 from tests.evaluate.thresholds import cut_at
 from tests.support import missing
 
@@ -101,7 +101,7 @@ def test_a_model_that_does_not_fit_gets_advice_that_a_command_can_follow(registr
 
 def test_build_gets_the_config_unless_its_argument_is_for_something_else():
     def width(build):
-        return built(build, Munch(width=7)).out_features
+        return build_model(build, Munch(width=7)).out_features
 
     assert width(lambda c=None: nn.Linear(1, c.width)) == 7
     assert width(lambda model_cfg=(): nn.Linear(1, model_cfg.width)) == 7

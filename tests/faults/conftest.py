@@ -1,5 +1,8 @@
 import pytest
 
+import tensorkeep as tk
+from tests.faults.sites import Site
+
 
 @pytest.fixture
 def tally(request):
@@ -10,3 +13,14 @@ def tally(request):
         print(f"\n{request.node.name}: {figures}")
 
     return show
+
+
+@pytest.fixture
+def site(request, tmp_path):
+    """The site that the test's parameter names."""
+    name, url, store = request.param, tmp_path / "registry", None
+    if name not in ("sqlite", "server", "shared"):
+        store = request.getfixturevalue("s3_url") if "s3" in name else url / "store"
+        url = request.getfixturevalue("postgres_url")
+    with Site(name, tk.Registry(url, store=store, mlflow=False)).connected() as site:
+        yield site

@@ -1,19 +1,23 @@
 """Looking at a registry's files, damaging them, and backing up its catalog."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
 
 import tensorkeep as tk
 from tensorkeep.catalog import blobs, tables
+from tensorkeep.settings import is_server
+from tensorkeep.store import layout
 from tensorkeep.store.manifest import Manifest
 from tensorkeep.store.packs import read_index
 from tests.faults.states import assert_whole
+from tests.support import repo_of
 
 
 def root(registry):
-    return Path(registry._vault.find_store(None).url)
+    return Path(repo_of(registry).location.find_store(None).url)
 
 
 def files(registry, folder=""):
@@ -32,7 +36,7 @@ def blobs_of(registry, checkpoint):
     """Where the frozen tensor, the head and the optimizer's tensor of a test state lie."""
     manifest = Manifest.from_bytes(manifest_file(registry, checkpoint).read_bytes(), checkpoint.id)
     ids = [manifest.blobs[tensor.pieces[0].blob].id for tensor in manifest.tensors]
-    found = registry._vault.query(lambda tx: blobs.find(tx, ids))
+    found = repo_of(registry).query(lambda tx: blobs.find(tx, ids))
     return {
         name: found.get(each) for name, each in zip(("frozen", "head", "moment"), ids, strict=True)
     }
@@ -48,9 +52,22 @@ def damage(registry, blob):
     flip(root(registry) / blob.pack, blob.offset + blob.stored // 2)
 
 
+def opener(registry):
+    """A function that opens it again, in any process."""
+    if is_server(registry._url):
+        return partial(tk.Registry, registry._url)
+    store = repo_of(registry).location.find_store(None).url
+    return partial(tk.Registry, registry._url, store=store, mlflow=False)
+
+
 def reopened(registry):
     """A handle that remembers nothing."""
-    return tk.Registry(registry._url, store=root(registry), mlflow=False)
+    return opener(registry)()
+
+
+def names(registry, folder=""):
+    """The files of a store of either kind."""
+    return sorted(name for name, _ in repo_of(registry).store.list(folder))
 
 
 def everything(registry):
@@ -67,35 +84,42 @@ def assert_all_whole(registry):
 def assert_gc_leaves_no_debris(registry):
     """Afterwards the store has one copy of what the checkpoints need, and nothing else."""
     assert registry.gc(empty_trash=True).unknown == []
-    found = everything(registry)
-    manifests = sorted(manifest_file(registry, each) for each in found)
-    assert files(registry, "manifests") == manifests
-    held = [
-        blob
-        for path in files(registry, "packs")
-        for blob in read_index(registry._vault.store, str(path.relative_to(root(registry)))).blobs
-    ]
+    found, store = everything(registry), repo_of(registry).store
+    assert names(registry, "manifests/") == sorted(layout.manifest(each.id) for each in found)
+    held = [blob for name in names(registry, "packs/") for blob in read_index(store, name).blobs]
     needed = {
         blob.id
-        for checkpoint, path in zip(sorted(found, key=lambda c: c.id), manifests, strict=True)
-        for blob in Manifest.from_bytes(path.read_bytes(), checkpoint.id).blobs
-        if not (blob.optimizer and checkpoint.slimmed)
+        for each in found
+        for blob in Manifest.from_bytes(store.get(layout.manifest(each.id)), each.id).blobs
+        if not (blob.optimizer and each.slimmed)
     }
     needed |= {blob.base for blob in held if blob.base and blob.id in needed}
     assert sorted(blob.id for blob in held) == sorted(needed)
-    marked = {path.name[:20] for path in files(registry, "marks") if path.suffix != ".freed"}
-    assert marked == {each.id for each in found}
+    assert marked(registry, lambda event: event != "freed") == {each.id for each in found}
+
+
+def marked(registry, wanted=lambda event: event.startswith("saved")):
+    """The ids of the checkpoints that have such a mark in the store."""
+    marks = map(layout.parse_mark, names(registry, "marks/"))
+    return {mark.checkpoint for mark in marks if wanted(mark.event)}
 
 
 class Backup:
     """The catalog's rows as they are now; and the store's files, if given a folder for them."""
 
     def __init__(self, registry, folder=None):
-        self._database, self._store = registry._vault.database, root(registry)
-        self._copy = folder and shutil.copytree(self._store, folder)
+        self._database, self._store = repo_of(registry).database, root(registry)
+        store = repo_of(registry).location.find_store(None)
+        self._s3 = store if store.remote else None
+        if folder and self._s3:
+            self._objects = {name: store.get(name) for name in names(registry)}
+        elif folder:
+            self._copy = shutil.copytree(self._store, folder)
         with self._database.read() as tx:
             self._rows = {
-                table: [row._asdict() for row in tx.rows(sa.select(table))]
+                table: [
+                    dict(zip(table.c.keys(), row, strict=True)) for row in tx.rows(sa.select(table))
+                ]
                 for table in tables.metadata.sorted_tables
             }
         self._rows[tables.blobs].sort(key=lambda row: row["base"] is not None)
@@ -109,8 +133,15 @@ class Backup:
                 tx.many(table.insert(), rows)
 
     def restore_store(self):
-        shutil.rmtree(self._store)
-        shutil.copytree(self._copy, self._store)
+        if self._s3:
+            present = {name for name, _ in self._s3.list("")}
+            for name in present - self._objects.keys():
+                self._s3.delete(name)
+            for name in self._objects.keys() - present:
+                self._s3.put(name, self._objects[name])
+        else:
+            shutil.rmtree(self._store)
+            shutil.copytree(self._copy, self._store)
 
     def restore(self):
         self.restore_catalog()
@@ -119,7 +150,7 @@ class Backup:
 
 def lose_catalog(registry):
     """Returns a new handle."""
-    fresh, database = reopened(registry), registry._vault.database
+    fresh, database = reopened(registry), repo_of(registry).database
     if database.path:
         database.path.unlink()
     else:

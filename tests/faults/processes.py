@@ -1,42 +1,36 @@
 """Real processes to kill and freeze. They fork from a server that has imported everything."""
 
+import gc
 import itertools
-import multiprocessing
 import os
 import signal
+import socket
 import threading
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx
 import psutil
 
-import tensorkeep as tk
 from tensorkeep.catalog import database
 from tensorkeep.catalog.database import Database
-from tests.faults.disk import root
+from tensorkeep.store.s3 import S3Store, _S3Upload
+from tests.faults.disk import opener
+from tests.forking import context
 from tests.support import eventually
 
 STRESS = int(os.environ.get("TENSORKEEP_STRESS") or 1)
 """Multiplies the rounds of the fault tests."""
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *("torch", "pytest", "psycopg", "alembic.command", "tests.faults.processes"),
-        *(f"sqlalchemy.dialects.{name}" for name in ("sqlite", "postgresql")),
-        *(f"tensorkeep.api.{name}" for name in ("registry", "run")),
-        *(f"tensorkeep.weights.{name}" for name in ("capture", "staging", "loading")),
-        *(f"tensorkeep.maintenance.{name}" for name in ("rebuild", "schedule")),
-        "tensorkeep.tracking.mirror",
-    ]
-)
+_PART = 24 << 10
+"""The most that is sent at once, so that some steps lie in the middle of a tensor."""
 
 
-def _main(work, url, store, environment, pipe, arguments):
+def _main(work, open_registry, environment, pipe, arguments):
+    gc.freeze()  # A full collection would copy every page that came with the fork.
     os.environ.clear()
     os.environ.update(environment)
     try:
-        work(tk.Registry(url, store=store, mlflow=False), pipe.send, *arguments)
+        work(open_registry(), pipe.send, *arguments)
     except BaseException:
         pipe.send(ChildFailedError(traceback.format_exc()))
 
@@ -50,9 +44,9 @@ class Child:
 
     def __init__(self, registry, work, *arguments):
         self.heard = []
-        self._pipe, theirs = _context.Pipe(duplex=False)
-        where = registry._url, str(root(registry)), dict(os.environ)
-        self._process = _context.Process(target=_main, args=(work, *where, theirs, arguments))
+        self._pipe, theirs = context.Pipe(duplex=False)
+        where = opener(registry), dict(os.environ)
+        self._process = context.Process(target=_main, args=(work, *where, theirs, arguments))
         self._process.start()
         theirs.close()
         self.pid = self._process.pid
@@ -74,19 +68,24 @@ class Child:
         self.heard.append(message)
         return message
 
-    def wait(self):
+    def wait(self, patience=120):
         """Whether it was killed."""
         try:
             while True:
-                self.hear()
+                self.hear(patience)
         except EOFError:
             self._process.join()
-        assert self._process.exitcode in (0, -signal.SIGKILL)
+        assert self._process.exitcode in (0, -signal.SIGKILL, -signal.SIGTERM)
         return self._process.exitcode != 0
 
     def kill(self):
         self._process.kill()
         assert self.wait()
+
+    def send(self, number):
+        with suppress(ProcessLookupError):
+            if self._process.exitcode is None:
+                os.kill(self.pid, number)
 
     def thaw(self):
         eventually(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
@@ -102,7 +101,22 @@ def preceded(action, kind, function):
 
 
 def before_each_step(action):
-    """Call `action(kind)` before each fsync, unlink and commit: the points where state lasts."""
+    """Call `action(kind)` at each point where state lasts, or where another process learns of it.
+
+    That is before each fsync, unlink, commit and change to S3; before each part of a request or a
+    reply is sent; and when a reply has come.
+    """
+
+    def send(self, data, original=socket.socket.send):
+        if self.family != socket.AF_INET:
+            return original(self, data)
+        action("send")
+        return original(self, data[:_PART])
+
+    def request(*arguments, original=httpx.Client.send, **options):
+        reply = original(*arguments, **options)
+        action("reply")
+        return reply
 
     @contextmanager
     def transaction(self, mode, original=Database._transaction):
@@ -113,12 +127,14 @@ def before_each_step(action):
 
     os.fsync = preceded(action, "fsync", os.fsync)
     os.unlink = preceded(action, "unlink", os.unlink)
-    Database._transaction = transaction
+    for owner, name in [(S3Store, "put"), (S3Store, "delete"), (_S3Upload, "finish")]:
+        setattr(owner, name, preceded(action, name, getattr(owner, name)))
+    Database._transaction, socket.socket.send, httpx.Client.send = transaction, send, request
 
 
-def die_at(step):
+def die_at(step, number=signal.SIGKILL):
     counter = itertools.count()
-    before_each_step(lambda _: next(counter) == step and os.kill(os.getpid(), signal.SIGKILL))
+    before_each_step(lambda _: next(counter) == step and os.kill(os.getpid(), number))
 
 
 def freeze(say):

@@ -8,13 +8,17 @@ import time
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.backend.http import uploads
+from tensorkeep.backend.http.bytes import HttpBytes
 from tensorkeep.catalog import holds
-from tensorkeep.vault import writing
-from tensorkeep.vault.jobs import Job
+from tensorkeep.repository import commits
+from tensorkeep.repository.job import Job
+from tensorkeep.settings import is_server
 from tests.faults import disk
 from tests.faults.processes import STRESS, Child, before_each_step, freeze, preceded
+from tests.faults.sites import DIRECT, SERVED, at
 from tests.faults.states import decided, state, steps, train
-from tests.support import eventually
+from tests.support import eventually, repo_of
 
 
 def briefly():
@@ -24,22 +28,33 @@ def briefly():
 
 MOMENTS = {
     "a file half written": (os, "replace"),
-    "nothing pinned yet": (writing._Writer, "_pin"),
+    "nothing pinned yet": (commits.JobOutlet, "pin"),
     "all written": (Job, "commit"),
+    "a shared pack begun": (uploads, "fill"),
+    "no pin sent yet": (uploads._RemoteJob, "pin"),
+    "all sent": (HttpBytes, "commit"),
 }
 
 
+def moments(site):
+    """Those of the MOMENTS that a save has there."""
+    if site.servers:
+        own_files = ["a file half written", "a shared pack begun"] if site.name == "shared" else []
+        return [*own_files, "no pin sent yet", "all sent"]
+    own_files = [] if site.name == "s3" else ["a file half written"]
+    return [*own_files, "nothing pinned yet", "all written"]
+
+
 def freeze_at(moment, say):
-    """One of the MOMENTS, or the number of an fsync or unlink."""
+    """One of the MOMENTS, or the number of a step other than a commit."""
     counter, lock = itertools.count(), threading.Lock()
 
     def action(kind):
         with lock:
             if kind != "commit" and next(counter) == (0 if moment in MOMENTS else moment):
                 freeze(say)
-                del os.environ["TENSORKEEP_LEASE_SECONDS"]
+                os.environ.pop("TENSORKEEP_LEASE_SECONDS", None)
 
-    briefly()
     if moment in MOMENTS:
         setattr(*MOMENTS[moment], preceded(action, moment, getattr(*MOMENTS[moment])))
     else:
@@ -47,42 +62,47 @@ def freeze_at(moment, say):
 
 
 def outlast(registry, kind):
-    eventually(lambda: not registry._vault.query(lambda tx: holds.live(tx, kind)))
+    eventually(lambda: not repo_of(registry).query(lambda tx: holds.live(tx, kind)))
 
 
 def frozen_save(registry, say, moment):
     with registry.start_run("b") as run:
+        if not is_server(registry.url):
+            briefly()
         freeze_at(moment, say)
         checkpoint = run.save(state(1), step=1).result()
         say("saved")
     say(checkpoint)
 
 
+@at(DIRECT + SERVED, ["sqlite", "postgres", "shared"])
 def test_a_frozen_writer_whose_files_and_shared_tensors_were_freed_saves_again(
-    any_registry, tmp_path, tally
+    site, tmp_path, tally
 ):
-    registry = any_registry
+    registry = site.registry
     train(registry, "a", [0])
     backup, freezes, expired = disk.Backup(registry, tmp_path / "backup"), 0, 0
-    for moment in itertools.chain(MOMENTS, itertools.count() if STRESS > 1 else ()):
+    for moment in itertools.chain(moments(site), itertools.count() if STRESS > 1 else ()):
         backup.restore()
-        with Child(registry, frozen_save, moment) as child:
+        with site.serving(), Child(site.client, frozen_save, moment) as child:
             if child.hear() != "frozen":
                 break
             freezes += 1
-            outlast(registry, "job")
+            # A server keeps time for its clients, and renews an upload for as long as that lasts.
+            site.expire_holds() if site.servers else outlast(registry, "job")
             registry.remove("a@0")
             expired += registry.gc(empty_trash=True).dead_jobs
             child.thaw()
             child.wait()
         disk.assert_gc_leaves_no_debris(registry)
         assert disk.assert_all_whole(registry) == child.heard[-1:]
-    assert expired >= len(MOMENTS)
+    assert expired >= len(moments(site))
     tally(freezes=freezes, jobs_closed=expired)
 
 
 def frozen_compaction(registry, say):
     registry.runs()
+    briefly()
     freeze_at("a file half written", say)
     with pytest.raises(tk.UnavailableError, match="given up as dead"):
         registry.compact()

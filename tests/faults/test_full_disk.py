@@ -11,6 +11,7 @@ import pytest
 import tensorkeep as tk
 from tests.faults import disk
 from tests.faults.processes import STRESS, Child
+from tests.faults.sites import Site
 from tests.faults.states import state, steps, train
 from tests.support import missing
 
@@ -48,10 +49,15 @@ def rooms():
     return range(0, 200 * PAGE, PAGE if STRESS > 1 else 5 * PAGE)
 
 
-def test_a_save_on_a_full_disk_names_the_path_and_loses_nothing(registry, volume, tally):
+@pytest.mark.parametrize("way", ["sqlite", "server", "shared"])
+def test_a_save_on_a_full_disk_names_the_path_and_loses_nothing(registry, volume, way, tally):
     saved = train(registry, "a", range(2), keep=tk.Keep(last=2))
     before, failures = disk.files(registry, "packs"), 0
-    with registry.start_run("a", resume=True) as run:
+    with (
+        Site(way, registry).connected() as site,
+        site.serving(),
+        site.client.start_run("a", resume=True) as run,
+    ):
         for free in rooms():
             with filled(volume, free):
                 try:
@@ -60,10 +66,12 @@ def test_a_save_on_a_full_disk_names_the_path_and_loses_nothing(registry, volume
                 except tk.UnavailableError as error:
                     assert str(volume) in str(error)
                 failures += 1
-                assert disk.files(registry, "packs") == before
+                # A server deletes a job's files only once the catalog has room to close the job.
+                assert site.servers or disk.files(registry, "packs") == before
                 assert (disk.assert_all_whole(registry), registry.trash()) == (saved, [])
     assert failures >= 5
     assert steps(registry, "a")[-2:] == [1, 2]
+    disk.assert_gc_leaves_no_debris(registry)
     disk.assert_all_whole(registry)
     tally(failed_saves=failures)
 

@@ -1,17 +1,22 @@
-"""SIGKILL at each step of each operation, and at random moments."""
+"""Kills at each step of each operation, and at random moments: of a trainer, or of its server."""
 
 import itertools
 import random
+import signal
 import time
+from functools import partial
 
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.maintenance import prune as pruning
+from tensorkeep.api.registry import backend_of
+from tensorkeep.maintenance.prune import apply as pruning
 from tensorkeep.refs import parse_run
 from tests.faults import disk
 from tests.faults.processes import STRESS, Child, die_at
+from tests.faults.sites import DIRECT, SERVED, at
 from tests.faults.states import noise, state, steps, train
+from tests.support import repo_of
 
 
 def save(registry, say):
@@ -25,9 +30,24 @@ def before_save(registry):
     return {0, 1, 2, 3}, {4}
 
 
+def resume(registry, say):
+    """A whole attempt. Its save makes the policy remove one checkpoint and slim another."""
+    say("ready")
+    with registry.start_run("a", resume=True) as run:
+        run.log({"loss": 0.5}, step=3)
+        say(run.save(state(3), step=3).result().step)
+    assert (registry.run("a").status, len(registry.attempts("a"))) == ("finished", 2)
+    assert registry.history("a", "loss") == [(3, 0.5)]
+
+
+def before_resume(registry):
+    train(registry, "a", range(3), keep=tk.Keep(last=2, optimizer_last=1))
+    return {2}, {1, 3}
+
+
 def routine(registry, say):
     say("ready")
-    pruning.routine(registry._vault, parse_run("a"), registry._ask)
+    pruning.routine(repo_of(registry), parse_run("a"), backend_of(registry).mirror.registered)
 
 
 def before_routine(registry):
@@ -96,15 +116,31 @@ def interrupted(registry, say, work, step):
     work(registry, lambda message: die_at(step) if message == "ready" else say(message))
 
 
-def kill_points(registry):
-    """Every step under stress. The short round takes a share, another one for each catalog."""
-    if STRESS > 1:
-        return itertools.count()
-    return itertools.count(0, 2) if registry._vault.database.path else itertools.count(1, 6)
-
-
 def whole_steps(registry):
-    return {each.step for each in disk.assert_all_whole(registry)}
+    found = [each.step for each in disk.assert_all_whole(registry)]
+    assert len(set(found)) == len(found), "a save counted twice"
+    return set(found)
+
+
+def kill_the_client(site, work, step):
+    """Returns whether it died, and the steps of the saves that were acknowledged."""
+    with site.serving(), Child(site.client, interrupted, work, step) as child:
+        return child.wait(), child.heard
+
+
+def kill_the_server(site, work, step, number=signal.SIGKILL):
+    """The work must succeed, since the server is back at once."""
+    server, heard = site.servers[0], []
+
+    def say(message):
+        if message != "ready":
+            assert site.registry.get(f"a@{message}").id in disk.marked(site.registry)
+            heard.append(message)
+
+    before = server.restarts
+    with site.serving((step, number)):
+        work(site.client, say)
+    return server.restarts > before, heard
 
 
 OPERATIONS = {
@@ -116,21 +152,54 @@ OPERATIONS = {
     "compact": (before_compact, compact, 15),
     "inflate": (before_inflate, compact, 15),
 }
+"""What to prepare, what to kill, and how many steps that has at least in a folder."""
+OVER_HTTP = {"resume": (before_resume, resume, 20), "prune": OPERATIONS["prune"]}
+KILLS = {
+    "client": kill_the_client,
+    "server": kill_the_server,
+    "sigterm": partial(kill_the_server, number=signal.SIGTERM),
+}
+
+EVERY_STEP = [
+    *itertools.product(DIRECT, OPERATIONS, ["client"], [0], [1]),
+    *itertools.product(SERVED, OVER_HTTP, ["client"], [0], [1]),
+    *itertools.product(SERVED, ["resume"], ["server"], [0], [1]),
+    # Pruning is one request, which a second server may get, and which SIGTERM lets finish.
+    *itertools.product(["server", "shared", "s3-server"], ["prune"], ["server"], [0], [1]),
+    ("server", "resume", "sigterm", 0, 1),
+]
+A_SHARE = [
+    *itertools.product(["sqlite"], OPERATIONS, ["client"], [0], [3]),
+    *itertools.product(["postgres"], OPERATIONS, ["client"], [1], [6]),
+    *itertools.product(["s3"], ["save", "repack"], ["client"], [2], [4]),
+    ("server", "resume", "client", 9, 11),
+    ("server", "resume", "server", 8, 13),
+    ("server", "resume", "sigterm", 20, 80),
+    ("shared", "resume", "client", 14, 13),
+    ("two-servers", "resume", "server", 10, 20),
+    ("s3-server", "resume", "server", 17, 20),
+]
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    ("site", "operation", "victim", "first", "stride"),
+    EVERY_STEP if STRESS > 1 else A_SHARE,
+    indirect=["site"],
+)
 def test_a_kill_at_each_step_loses_nothing_and_leaves_nothing(
-    any_registry, operation, tmp_path, tally
+    site, operation, victim, first, stride, tmp_path, tally
 ):
-    prepare, work, least = OPERATIONS[operation]
-    certain, open_ = prepare(any_registry)
-    backup = disk.Backup(any_registry, tmp_path / "backup")
-    registry = any_registry
-    for kills, step in enumerate(kill_points(registry)):
+    registry, acknowledged = site.registry, 0
+    prepare, work, least = (OPERATIONS | OVER_HTTP)[operation]
+    certain, open_ = prepare(registry)
+    backup = disk.Backup(registry, tmp_path / "backup")
+    if victim != "client":
+        with site.serving():
+            site.client.runs()  # A client waits only for a server that it has once reached.
+    for kills, step in enumerate(itertools.count(first, stride)):
         backup.restore()
-        with Child(registry, interrupted, work, step) as child:
-            killed = child.wait()
-        needed = certain | set(child.heard)
+        killed, heard = KILLS[victim](site, work, step)
+        needed, acknowledged = certain | set(heard), acknowledged + len(heard)
         assert needed <= whole_steps(registry) <= certain | open_
         if kills % 3 == 2:
             # The store alone must do too, with a catalog from before the operation.
@@ -144,8 +213,10 @@ def test_a_kill_at_each_step_loses_nothing_and_leaves_nothing(
         assert needed <= whole_steps(registry)
         if not killed:
             break
-    assert step >= least
-    tally(kills=kills)
+    assert kills
+    # S3 has no syncs, and each of two servers gets half of the requests.
+    assert step >= (least // 2 if "s3" in site.name or len(site.servers) > 1 else least)
+    tally(kills=kills, acknowledged_saves=acknowledged)
 
 
 def rebuild(registry, say):
@@ -153,24 +224,26 @@ def rebuild(registry, say):
     registry.rebuild()
 
 
+@at(DIRECT, ["sqlite", "postgres"])
 @pytest.mark.parametrize("catalog", ["lost", "old"])
-def test_a_killed_rebuild_can_be_run_again(any_registry, catalog, tmp_path, tally):
-    train(any_registry, "a", range(2))
-    old = disk.Backup(any_registry)
-    train(any_registry, "a", range(2, 4))
-    any_registry.pin("a@1")
-    any_registry.remove("a@0")
-    any_registry.gc(empty_trash=True)
-    backup = disk.Backup(any_registry, tmp_path / "backup")
+def test_a_killed_rebuild_can_be_run_again(site, catalog, tmp_path, tally):
+    original = site.registry
+    train(original, "a", range(2))
+    old = disk.Backup(original)
+    train(original, "a", range(2, 4))
+    original.pin("a@1")
+    original.remove("a@0")
+    original.gc(empty_trash=True)
+    backup = disk.Backup(original, tmp_path / "backup")
     for step in itertools.count():
         backup.restore()
         if catalog == "lost":
-            disk.lose_catalog(any_registry)
+            disk.lose_catalog(original)
         else:
             old.restore_catalog()
-        with Child(any_registry, interrupted, rebuild, step) as child:
+        with Child(original, interrupted, rebuild, step) as child:
             killed = child.wait()
-        registry = disk.reopened(any_registry)
+        registry = disk.reopened(original)
         try:
             registry.gc(empty_trash=True)
         except tk.ConflictError:
@@ -181,32 +254,41 @@ def test_a_killed_rebuild_can_be_run_again(any_registry, catalog, tmp_path, tall
         disk.assert_gc_leaves_no_debris(registry)
         if not killed:
             break
-    assert step >= 4
+    assert step >= (2 if site.name == "s3" else 4)
     tally(kills=step)
 
 
-def busy(registry, say, first):
+def busy(registry, say, first, open_directly):
     """Train under a policy, with compaction and collection between the saves."""
-    keep = tk.Keep(last=3, optimizer_last=2)
+    keep, direct = tk.Keep(last=3, optimizer_last=2), open_directly()
     with registry.start_run("a", keep=keep, resume=True) as run:
         for step in itertools.count(first):
             say(run.save(state(step), step=step).result().step)
             if step % 3 == 0:
-                registry.compact()
+                direct.compact()
             if step % 4 == 0:
-                registry.gc(empty_trash=True)
+                direct.gc(empty_trash=True)
 
 
-def test_kills_at_random_moments_lose_nothing_that_the_policy_keeps(any_registry, tally):
-    registry, chance = any_registry, random.Random(1)
+@at(DIRECT + SERVED, ["sqlite", "postgres", "shared"])
+def test_kills_at_random_moments_lose_nothing_that_the_policy_keeps(site, tally):
+    registry, chance = site.registry, random.Random(1)
     saved, acknowledged = [each.step for each in train(registry, "a", [0])], 0
+
+    def await_a_moment(child):
+        # The wait for a save makes the moment independent of the machine's speed.
+        for _ in range(chance.randint(1, 2)):
+            started = time.monotonic()
+            child.hear()
+        time.sleep(chance.random() * min(time.monotonic() - started, 0.5))
+
     for _ in range(kills := 3 * STRESS):
-        with Child(registry, busy, saved[-1] + 1) as child:
-            # The wait for a save makes the moment independent of the machine's speed.
-            for _ in range(chance.randint(1, 2)):
-                started = time.monotonic()
-                child.hear()
-            time.sleep(chance.random() * min(time.monotonic() - started, 0.5))
+        where = saved[-1] + 1, disk.opener(registry)
+        with site.serving(), Child(site.client, busy, *where) as child:
+            for server in site.servers:
+                await_a_moment(child)
+                server.send(signal.SIGKILL)
+            await_a_moment(child)
             child.kill()
         acknowledged += len(child.heard)
         found = steps(registry, "a")
@@ -216,7 +298,7 @@ def test_kills_at_random_moments_lose_nothing_that_the_policy_keeps(any_registry
         assert not any(each.slimmed for each in disk.assert_all_whole(registry)[-2:])
     disk.assert_gc_leaves_no_debris(registry)
     assert registry.verify().ok
-    tally(kills=kills, acknowledged_saves=acknowledged)
+    tally(kills=kills, server_kills=kills * len(site.servers), acknowledged_saves=acknowledged)
 
 
 def test_the_next_pruning_clears_up_after_a_killed_trainer(registry):

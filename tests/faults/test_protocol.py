@@ -11,13 +11,14 @@ from sqlalchemy.exc import IntegrityError
 import tensorkeep as tk
 from tensorkeep.catalog import blobs, holds, jobs, marks, tables
 from tensorkeep.catalog.database import Database, DisconnectedError
-from tensorkeep.maintenance import rebuild
+from tensorkeep.maintenance.rebuild import recover
+from tensorkeep.repository import blob_reader, commits
+from tensorkeep.repository.job import Job, open_job
 from tensorkeep.store.folder import FolderStore
-from tensorkeep.vault import reading, writing
-from tensorkeep.vault.jobs import Job, open_job
 from tests.faults import disk
 from tests.faults.processes import Child
 from tests.faults.states import assert_whole, state, steps, train
+from tests.support import repo_of
 
 
 def once_before(monkeypatch, owner, name, action):
@@ -32,18 +33,18 @@ def once_before(monkeypatch, owner, name, action):
 
 
 def read_then_add_one(registry, say):
-    registry._vault.open()
+    repo_of(registry).open()
     for _ in range(25):
-        with registry._vault.database.gate() as tx:
+        with repo_of(registry).database.gate() as tx:
             holds.add(tx, str(len(holds.find(tx, "lock"))), "lock", "count")
 
 
 def test_the_gate_admits_one_transaction_at_a_time(any_registry):
-    any_registry._vault.open(create=True)
+    repo_of(any_registry).open(create=True)
     with Child(any_registry, read_then_add_one) as a, Child(any_registry, read_then_add_one) as b:
         a.wait()
         b.wait()
-    assert len(any_registry._vault.query(lambda tx: holds.find(tx, "lock"))) == 50
+    assert len(repo_of(any_registry).query(lambda tx: holds.find(tx, "lock"))) == 50
 
 
 def test_the_store_is_never_touched_inside_the_gate(registry, monkeypatch):
@@ -76,7 +77,7 @@ def test_the_store_is_never_touched_inside_the_gate(registry, monkeypatch):
 @pytest.mark.parametrize("table", [tables.packs, tables.blobs], ids=["pack", "blob"])
 def test_the_database_refuses_to_drop_what_is_referred_to(any_registry, table):
     train(any_registry, "a", [0])
-    with pytest.raises(IntegrityError), any_registry._vault.database.gate() as tx:
+    with pytest.raises(IntegrityError), repo_of(any_registry).database.gate() as tx:
         tx.execute(table.delete())
 
 
@@ -125,7 +126,7 @@ def test_a_save_keeps_what_it_reuses_from_a_collector(any_registry, monkeypatch,
     registry = any_registry
     train(registry, "a", [0])
     registry.remove("a@0")
-    point = (writing._Writer, "_pin") if moment == "before the pin" else (writing, "commit")
+    point = (commits.JobOutlet, "pin") if moment == "before the pin" else (commits, "commit")
     once_before(monkeypatch, *point, lambda: registry.gc(empty_trash=True))
     saved = train(registry, "b", [0])
     assert (registry.trash(), disk.assert_all_whole(registry)) == ([], saved)
@@ -167,7 +168,7 @@ def test_a_pin_whose_outcome_was_unknown_reaches_the_store(registry, monkeypatch
 
 def test_a_job_that_expired_while_its_start_was_in_doubt_stays_closed(registry, monkeypatch):
     def outage():
-        with registry._vault.database.gate() as tx:
+        with repo_of(registry).database.gate() as tx:
             jobs.abandon(tx, holds.find(tx, "job")[0].id)
 
     lose_the_answer(monkeypatch, holds, "add", outage)
@@ -178,9 +179,9 @@ def test_a_job_that_expired_while_its_start_was_in_doubt_stays_closed(registry, 
 
 def test_a_backup_cannot_commit_a_job_whose_files_were_swept(registry, monkeypatch):
     train(registry, "a", [0])
-    with pytest.raises(tk.ConflictError, match="older"), open_job(registry._vault, "save") as job:
+    with pytest.raises(tk.ConflictError, match="older"), open_job(repo_of(registry), "save") as job:
         backup = disk.Backup(registry)
-        monkeypatch.setattr(holds, "has_exited", lambda _: True)
+        monkeypatch.setattr("tensorkeep.catalog.liveness.has_exited", lambda _: True)
         assert registry.gc().dead_jobs == 1
         backup.restore_catalog()
         job.commit(lambda tx: jobs.complete(tx, job.id))
@@ -210,15 +211,15 @@ def test_a_reader_looks_a_blob_up_again_when_it_has_moved(registry, monkeypatch,
     before = disk.blobs_of(registry, saved[1])
     registry.remove(saved[0])
     action = registry.compact if move == "compact" else lambda: registry.gc(empty_trash=True)
-    once_before(monkeypatch, reading, "_read_located", action)
+    once_before(monkeypatch, blob_reader, "read_located", action)
     assert_whole(registry, saved[1])
     assert disk.blobs_of(registry, saved[1]) != before
-    assert registry._vault.query(blobs.damaged) == set()
+    assert repo_of(registry).query(blobs.damaged) == set()
 
 
 def test_a_read_of_the_latest_starts_again_if_that_is_freed_under_it(registry, monkeypatch):
     train(registry, "a", [0], keep=tk.Keep(last=1))
-    once_before(monkeypatch, reading, "_read_located", lambda: train(registry, "a", [1, 2]))
+    once_before(monkeypatch, blob_reader, "read_located", lambda: train(registry, "a", [1, 2]))
     assert registry.load("a@latest")["step"] == 2
 
 
@@ -230,8 +231,8 @@ def test_nothing_commits_during_a_rebuild(any_registry, monkeypatch):
         with pytest.raises(tk.ConflictError, match="read-only"):
             disk.reopened(registry).remove("a@0")
 
-    once_before(monkeypatch, rebuild, "scan", write)
-    with pytest.raises(jobs.JobExpiredError), open_job(registry._vault, "save") as job:
+    once_before(monkeypatch, recover, "scan", write)
+    with pytest.raises(jobs.JobExpiredError), open_job(repo_of(registry), "save") as job:
         job.new_pack().finish()
         registry.rebuild()
         job.commit(lambda tx: jobs.complete(tx, job.id))

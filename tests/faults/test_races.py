@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import tensorkeep as tk
 from tests.faults import disk
 from tests.faults.processes import STRESS, Child
+from tests.faults.sites import DIRECT, SERVED, at
 from tests.faults.states import assert_whole, bits, state, steps, train
 
 KEEP = {"a": tk.Keep(last=1), "b": tk.Keep(last=4, optimizer_last=2), "c": None}
@@ -73,17 +74,19 @@ def verifications(registry):
     return 1
 
 
-def repeat(registry, say, actions, stop):
-    counts = Counter()
+def repeat(client, say, actions, stop, open_directly):
+    counts, direct = Counter(), open_directly()
     for action in itertools.cycle(actions):
         if stop.exists() and len(counts) == len(actions):
             return say(counts)
+        registry = direct if action in (collections, compacted_tensors, verifications) else client
         counts[action.__name__] += action(registry)
     return None
 
 
-def test_nothing_is_lost_and_no_read_fails(any_registry, tmp_path, tally):
-    registry, count, stop = any_registry, 4 * STRESS, tmp_path / "stop"
+@at(DIRECT + SERVED, ["sqlite", "s3", "two-servers"])
+def test_nothing_is_lost_and_no_read_fails(site, tmp_path, tally):
+    registry, count, stop = site.registry, 4 * STRESS, tmp_path / "stop"
     for name in KEEP:
         train(registry, name, [7, 8])
     roles = [
@@ -92,15 +95,22 @@ def test_nothing_is_lost_and_no_read_fails(any_registry, tmp_path, tally):
         [removals, collections],
         [compacted_tensors],
     ]
-    with ExitStack() as stack:
-        others = [stack.enter_context(Child(registry, repeat, each, stop)) for each in roles]
-        writers = [stack.enter_context(Child(registry, writer, name, count)) for name in KEEP]
+    with site.serving(), ExitStack() as stack:
+
+        def start(*work):
+            return stack.enter_context(Child(site.client, *work))
+
+        others = [start(repeat, each, stop, disk.opener(registry)) for each in roles]
+        writers = [start(writer, name, count) for name in KEEP]
         saves = sum(child.hear(patience=500) for child in writers)
         stop.touch()
         counts = sum((child.hear() for child in others), Counter())
     for name, kept in [("a", 1), ("b", 4), ("c", 3)]:
         numbers = [each.metrics.get("number") for each in registry.checkpoints(name)]
         assert numbers[-kept:] == list(range(count - kept, count))
+    assert len(steps(registry, "a")) < 2 + count
+    # Its last pruning had to spare what a reader held, and `close` awaits only one server's.
+    registry.prune("b")
     assert len(steps(registry, "b")) == 4
     disk.assert_gc_leaves_no_debris(registry)
     disk.assert_all_whole(registry)

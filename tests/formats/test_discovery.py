@@ -1,7 +1,7 @@
 import pytest
 
 from tensorkeep.formats.discovery import discover
-from tensorkeep.formats.names import hints, stem
+from tensorkeep.formats.filenames import hints, stem
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from tensorkeep.formats.limits import UnreadableError
+from tensorkeep.formats.budget import UnreadableError
 from tensorkeep.formats.reader import read
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

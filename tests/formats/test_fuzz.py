@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tensorkeep.errors import TensorkeepError
-from tensorkeep.formats.facts import digests, facts
+from tensorkeep.formats.content_facts import digests, facts
 from tensorkeep.formats.reader import read
-from tensorkeep.weights.capture import capture
+from tensorkeep.weights.save.capture import capture
 from tests.formats.mutation import mutations
 
 pytestmark = pytest.mark.filterwarnings("ignore")

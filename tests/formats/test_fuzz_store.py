@@ -14,6 +14,7 @@ from tensorkeep.store import layout
 from tensorkeep.store.manifest import _CLOSE, _MIDDLE, _seal
 from tensorkeep.store.packs import read_index
 from tests.formats.mutation import mutations
+from tests.support import repo_of
 
 STATE = {
     "model": collections.OrderedDict(w=torch.arange(24.0).reshape(4, 6), n=torch.tensor(3)),
@@ -58,7 +59,7 @@ def test_a_damaged_pack_never_gives_wrong_values(registry, files):
     for damaged in mutations(pack.read_bytes(), 100):
         pack.write_bytes(damaged)
         with suppress(tk.CorruptError):
-            read_index(registry._vault.store, str(pack.relative_to(store)))
+            read_index(repo_of(registry).store, str(pack.relative_to(store)))
         try:
             torch.testing.assert_close(registry.weights("r"), STATE["model"], rtol=0, atol=0)
         except tk.CorruptError:
@@ -75,7 +76,7 @@ def test_a_malformed_pack_index_with_a_sound_checksum(registry, files):
         trailer = struct.pack("<QQ8s", len(index), xxh3_64_intdigest(index), magic)
         pack.write_bytes(whole[: -24 - length] + index + trailer)
         try:
-            for blob in read_index(registry._vault.store, str(pack.relative_to(store))).blobs:
+            for blob in read_index(repo_of(registry).store, str(pack.relative_to(store))).blobs:
                 list(blob.blocks())
             outcomes["read"] += 1
         except tk.CorruptError:

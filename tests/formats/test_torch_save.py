@@ -19,7 +19,7 @@ import torch
 from munch import Munch
 from torch import nn
 
-from tensorkeep.formats.limits import UnreadableError
+from tensorkeep.formats.budget import UnreadableError
 from tensorkeep.formats.reader import read, tensors_in
 from tests.support import sample
 

@@ -1,10 +1,12 @@
 import os
 import pickle
+import signal
+import sys
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.integrations.lightning import RegistryCheckpoint
+from tests.api.trainings import WIDTH, Net, Phased, WarmUp
 from tests.distributed.launching import launch
 from tests.distributed.training import assert_equal
 
@@ -63,9 +66,9 @@ def trainer_with(*callbacks, **options):
     return lightning.Trainer(callbacks=list(callbacks), **quiet | usual | options)
 
 
-def fit(*callbacks, crash_at=None, ckpt_path=None, **options):
+def fit(*callbacks, crash_at=None, ckpt_path=None, kind=Module, **options):
     torch.manual_seed(0)
-    module, trainer = Module(), trainer_with(*callbacks, **options)
+    module, trainer = kind(), trainer_with(*callbacks, **options)
     module.crash_at = crash_at
     trainer.fit(module, ckpt_path=ckpt_path)
     return trainer
@@ -207,3 +210,166 @@ def test_checkpoints_are_mirrored_into_the_run_of_an_mlflow_logger(tmp_path):
     fit(RegistryCheckpoint(registry, "run"), logger=logger, max_epochs=1)
     registry.sync()
     assert registry.run("run").mlflow_run_id == logger.run_id
+
+
+class Tuned(lightning.LightningModule):
+    def __init__(self, order, configure):
+        super().__init__()
+        self.backbone, self.head, self.configure = nn.Linear(WIDTH, WIDTH), Net(order), configure
+
+    def training_step(self, batch):
+        return self.head(self.backbone(batch)).square().mean()
+
+    def configure_optimizers(self):
+        return self.configure(self.head.parameters())
+
+
+def with_adam(parameters):
+    return torch.optim.Adam(parameters)
+
+
+def with_torchao_and_a_nested_scheduler(parameters):
+    from torchao.optim import AdamW8bit
+
+    optimizer = AdamW8bit(parameters)
+    return [optimizer], [WarmUp(optimizer, Phased)]
+
+
+def tuned(registry, name, epochs, *callbacks, order="abc", configure=with_adam, ckpt_path=None):
+    torch.manual_seed(0)
+    module, ours = Tuned(order, configure), RegistryCheckpoint(registry, name, resume=True)
+    trainer = trainer_with(*callbacks, ours, max_epochs=epochs)
+    with torch.compiler.set_stance("force_eager"):
+        trainer.fit(module, DataLoader(torch.ones(4, WIDTH), 2), ckpt_path=ckpt_path)
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("configure", [with_adam, with_torchao_and_a_nested_scheduler])
+def test_resuming_is_exact_with_reordered_layers_and_objects_of_any_kind(registry, configure):
+    tuned(registry, "run", 3, configure=configure)
+    resumed = tuned(registry, "run", 5, configure=configure, order="cab")
+    assert_equal(resumed, tuned(registry, "calm", 5, configure=configure))
+
+
+def test_resume_restores_the_callbacks_as_early_as_a_ckpt_path_does(registry):
+    tuned(registry, "run", 3, BackboneFinetuning(1))
+    by_path = tuned(registry, "other", 5, BackboneFinetuning(1), ckpt_path="run@latest")
+    assert_equal(tuned(registry, "run", 5, BackboneFinetuning(1)), by_path)
+    assert steps(registry) == [2, 4, 6, 8, 10]
+
+
+class Signal(lightning.Callback):
+    """Sends the last rank a signal during a batch, which is counted from 1 over all epochs."""
+
+    def __init__(self, batch, number=signal.SIGTERM):
+        self.batch, self.number = batch, number
+
+    def on_train_batch_start(self, trainer, *_):
+        last = trainer.global_rank == trainer.world_size - 1
+        if last and trainer.fit_loop.total_batch_idx + 1 == self.batch:
+            signal.raise_signal(self.number)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "saved", "status"),
+    [
+        (6, {"min_epochs": 3}, [4, 6], "interrupted"),
+        (5, {"accumulate_grad_batches": 2}, [2, 3], "interrupted"),
+        (8, {}, [4, 8, 8], "interrupted"),
+        (12, {}, [4, 8, 12], "finished"),
+        (6, {"max_steps": 6}, [4, 6], "finished"),
+    ],
+)
+def test_stop_on_saves_at_the_next_whole_step_and_a_restart_goes_on(
+    registry, batch, options, saved, status
+):
+    calm = fit(RegistryCheckpoint(registry, "calm"), **options)
+    callback = RegistryCheckpoint(registry, "run", resume=True, stop_on=[signal.SIGTERM])
+    trainer = fit(callback, Signal(batch), **options)
+    assert (steps(registry), registry.run("run").status) == (saved, status)
+    assert callback.interrupted == (status == "interrupted")
+    assert_equal(registry.weights("run"), trainer.model.state_dict())
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+    fit(callback, **options)
+    assert (registry.get("run").step, registry.run("run").status) == (calm.global_step, "finished")
+    assert registry.history("run", "val_loss") == registry.history("calm", "val_loss")
+    assert_equal(registry.weights("run"), registry.weights("calm"))
+
+
+class Restless(Module):
+    """Has noisy data, changes its weights in a late hook, and lowers its rate after validations."""
+
+    loader = None
+
+    def train_dataloader(self):
+        def noisy(rows):
+            return torch.stack(rows) + torch.rand(4)
+
+        data = torch.arange(64.0).reshape(16, 4) / 64
+        return DataLoader(data, 4, shuffle=True, collate_fn=noisy, **self.loader)
+
+    def on_train_batch_end(self, *_):
+        self.model[0].bias.data.mul_(0.9)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+        return [optimizer], [{"scheduler": plateau, "monitor": "val_loss"}]
+
+
+WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "batches"),
+    [
+        ({}, {"max_epochs": -1, "max_steps": 11, "val_check_interval": 2}, [1, 2, 4, 5]),
+        (WORKER, {"max_epochs": 2}, [6]),
+        (WORKER | {"persistent_workers": True}, {"max_epochs": 2}, [2]),
+    ],
+)
+def test_stops_within_an_epoch_change_nothing(registry, monkeypatch, loader, options, batches):
+    monkeypatch.setattr(Restless, "loader", loader)
+    calm = fit(kind=Restless, enable_checkpointing=False, **options)
+    for batch in [*batches, None]:
+        callback = RegistryCheckpoint(registry, "run", resume=True, stop_on="TERM")
+        trainer = fit(callback, Signal(batch), kind=Restless, **options)
+    assert [attempt.restored_step for attempt in registry.attempts("run")] == [None, *batches]
+    assert_equal(trainer.model.state_dict(), calm.model.state_dict())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_fit_that_lightning_ends_on_a_signal_is_interrupted_too(registry, number):
+    with pytest.raises(SystemExit):
+        fit(RegistryCheckpoint(registry, "run"), Signal(6, number))
+    assert (steps(registry), registry.run("run").status) == ([4], "interrupted")
+
+
+def test_stop_on_takes_the_place_of_lightnings_requeueing(registry, monkeypatch, tmp_path):
+    for name, value in {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "JOB_ID": "7"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("PATH", str(tmp_path))  # No scontrol, even on a cluster.
+    trainer = fit(RegistryCheckpoint(registry, "run", stop_on="USR1"), Signal(2, signal.SIGUSR1))
+    assert trainer._accelerator_connector.cluster_environment.auto_requeue
+    assert (steps(registry), registry.run("run").status) == ([2], "interrupted")
+    assert not list(tmp_path.glob("hpc_ckpt*"))
+
+
+def stop_with_ddp(url, token):
+    callback = RegistryCheckpoint(tk.Registry(url, token=token), "lit", resume=True, stop_on="TERM")
+    ddp, ends = {"strategy": "ddp", "devices": 2}, []
+    calm = fit(enable_checkpointing=False, **ddp)
+    for batch in (3, None):
+        trainer = fit(callback, Signal(batch), **ddp)
+        ends.append((trainer.global_step, callback.interrupted))
+    assert_equal(trainer.model.state_dict(), calm.model.state_dict())
+    assert "mlflow" not in sys.modules
+    return ends
+
+
+def test_through_a_server_all_ranks_stop_when_one_is_signalled_and_resume_exactly(server):
+    ends = launch(2, stop_with_ddp, server.url, server.token("train"), timeout=None)
+    assert ends == [[(3, True), (6, False)]] * 2
+    assert [attempt.restored_step for attempt in server.registry.attempts("lit")] == [None, 3]
+    assert server.registry.history("lit", "seen") == [(step, step) for step in range(1, 7)]

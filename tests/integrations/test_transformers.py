@@ -1,4 +1,6 @@
 import shutil
+import signal
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from transformers import (
 
 import tensorkeep as tk
 from tensorkeep.integrations.transformers import RegistryCallback, export_pretrained
+from tests.distributed.launching import launch
 from tests.distributed.training import assert_equal
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -126,3 +129,83 @@ def test_what_cannot_be_resumed_is_refused(calm, tmp_path):
     trainer.args.deepspeed = {"zero_optimization": {"stage": 3}}
     with pytest.raises(tk.InvalidInputError, match="not FSDP, DeepSpeed"):
         callback.restore(trainer, "run")
+
+
+@torch.compiler.set_stance("force_eager")
+def test_resuming_with_an_8_bit_optimizer_is_exact(registry, tmp_path):
+    options = {"width": 32, "optim": "adamw_torch_8bit", "max_steps": 3, "eval_strategy": "no"}
+    calm = trainer_with(tmp_path / "calm", RegistryCallback(registry, "calm"), **options)
+    calm.train()
+    callback = RegistryCallback(registry, "run")
+    trainer = trainer_with(tmp_path / "output", callback, **options)
+    trainer.train(resume_from_checkpoint=callback.restore(trainer, "calm@2"))
+    assert_equal(trainer.model.state_dict(), calm.model.state_dict())
+
+
+class Signal(TrainerCallback):
+    """Sends the last rank SIGTERM during a step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if (state.global_step + 1, args.process_index + 1) == (self.step, args.world_size):
+            signal.raise_signal(signal.SIGTERM)
+
+
+EPOCHS = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "saved", "scored"),
+    [
+        (5, {}, [2, 4, 5], False),
+        (4, EPOCHS, [3, 4], False),
+        (6, EPOCHS, [3, 6], True),
+        (4, {"save_strategy": "best", "metric_for_best_model": "closeness"}, [2, 4], True),
+    ],
+)
+def test_stop_on_saves_the_step_once_and_resuming_is_exact(
+    registry, tmp_path, step, options, saved, scored
+):
+    options = options | {"max_steps": 7}
+    calm = trainer_with(tmp_path / "calm", **options)
+    calm.train()
+    callback = RegistryCallback(registry, "run", resume=True, stop_on=[signal.SIGTERM])
+    trainer_with(tmp_path, callback, Signal(step), **options).train()
+    assert [each.step for each in registry.checkpoints("run")] == saved
+    assert ("eval_loss" in registry.get("run").metrics) == scored
+    assert (registry.run("run").status, callback.interrupted) == ("interrupted", True)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+    trainer = trainer_with(tmp_path, callback, Signal(7), **options)
+    trainer.train(resume_from_checkpoint=callback.restore(trainer))
+    assert (registry.run("run").status, callback.interrupted) == ("finished", False)
+    assert_equal(trainer.model.state_dict(), calm.model.state_dict())
+
+
+def test_the_trainers_own_answer_to_sigterm_is_refused_beside_stop_on(registry, tmp_path):
+    trainer = trainer_with(tmp_path, RegistryCallback(registry, "run", stop_on="TERM"))
+    trainer.args.enable_jit_checkpoint = True
+    with pytest.raises(tk.InvalidInputError, match="enable_jit_checkpoint"):
+        trainer.train()
+
+
+def stop_with_ddp(folder, url, token):
+    callback = RegistryCallback(tk.Registry(url, token=token), "gpt", resume=True, stop_on="TERM")
+    ddp, ends = {"max_steps": 4, "ddp_backend": "gloo"}, []
+    calm = trainer_with(folder / "calm", **ddp)
+    calm.train()
+    for step in (3, None):
+        trainer = trainer_with(folder / str(step), callback, Signal(step), **ddp)
+        trainer.train(resume_from_checkpoint=callback.restore(trainer))
+        ends.append((trainer.state.global_step, callback.interrupted))
+    assert_equal(trainer.model.state_dict(), calm.model.state_dict())
+    assert "mlflow" not in sys.modules
+    return ends
+
+
+def test_through_a_server_all_ranks_stop_when_one_is_signalled_and_resume_exactly(server, tmp_path):
+    ends = launch(2, stop_with_ddp, tmp_path, server.url, server.token("train"), timeout=None)
+    assert ends == [[(3, True), (4, False)]] * 2
+    assert [attempt.restored_step for attempt in server.registry.attempts("gpt")] == [None, 3]

@@ -2,7 +2,9 @@ import time
 
 import pytest
 
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import checkpoints
+from tests.support import repo_of
 
 
 class ModelRegistry:
@@ -11,9 +13,9 @@ class ModelRegistry:
     def __init__(self, registry):
         self.versions = {}
         self.meanwhile = lambda: None
-        with registry._vault.change() as tx:
+        with repo_of(registry).change() as tx:
             checkpoints.update(tx, checkpoints.all_ids(tx), mirrored=1)
-        registry._ask = self
+        backend_of(registry).mirror.registered = self
 
     def __call__(self, ids):
         versions = self.versions

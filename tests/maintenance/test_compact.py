@@ -1,10 +1,11 @@
 import torch
 
 import tensorkeep as tk
-from tensorkeep.maintenance import compact, recode
+from tensorkeep.maintenance.compact import recode
 from tensorkeep.store.packs import BLOCK
 from tests.faults import disk
 from tests.faults.states import TENSOR, assert_whole, noise, train
+from tests.support import repo_of
 
 
 def bases(registry, run="a"):
@@ -101,7 +102,7 @@ def test_saving_a_compacted_state_again_makes_it_raw(registry):
 
 
 def test_a_long_run_gets_a_new_base_now_and_then(registry, monkeypatch):
-    monkeypatch.setattr(compact, "_REACH", 2)
+    monkeypatch.setattr("tensorkeep.maintenance.compact.bases._REACH", 2)
     train(registry, "a", range(5))
     registry.compact()
     assert bases(registry) == {0: 1, 1: None, 2: 4, 3: 4, 4: None}
@@ -133,7 +134,7 @@ def test_two_compactions_never_make_a_delta_of_a_delta(any_registry, monkeypatch
 
     def code(step, base):
         return recode.to_deltas(
-            registry._vault, {heads[step]: recode.Pairing(heads[base], 4, False)}
+            repo_of(registry), {heads[step]: recode.DeltaBase(heads[base], 4, False)}
         )
 
     overtaken(monkeypatch, lambda: code(1, 2))

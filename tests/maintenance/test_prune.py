@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import checkpoints
 from tensorkeep.refs import parse_run
-from tensorkeep.vault.vault import Vault
 from tests.faults import disk
 from tests.faults.states import TENSOR, assert_whole, decided, state, steps, train
+from tests.support import repo_of
 
 INDEXES = 2000
 """More than the indexes of a test's packs take, and far less than one tensor."""
@@ -125,6 +126,15 @@ def test_an_idle_run_comes_down_to_its_best(registry, wait):
     assert steps(registry, "a") == [1]
 
 
+def test_an_idle_run_that_was_interrupted_can_still_resume(registry, wait):
+    keep = tk.Keep(last=3, best="loss:min", idle="2d")
+    train(registry, "a", range(3), keep=keep, losses=[2, 1, 3])
+    registry.start_run("a", resume=True).close("interrupted")
+    wait(49)
+    assert registry.prune().kept[-1].reasons == ("latest of an interrupted run",)
+    assert steps(registry, "a") == [1, 2]
+
+
 def test_thirty_saves_stay_within_five_checkpoints_with_no_scheduler(registry):
     size = 1 << 18
     with registry.start_run("a", keep=tk.Keep(last=3)) as run:
@@ -153,8 +163,8 @@ def test_all_that_a_mistyped_policy_removes_can_be_undone(registry):
 
 def test_what_a_watcher_waits_for_stays(registry):
     train(registry, "a", range(3))
-    registry._source.watch("hold", parse_run("a"), "eval")
-    registry._source.record("a@0", {"acc": 1}, "eval")
+    backend_of(registry).holds.watch("hold", parse_run("a"), "eval")
+    backend_of(registry).checkpoints.record("a@0", {"acc": 1}, "eval")
     plan = registry.prune("a", keep=tk.Keep(last=1))
     assert (decided(plan.removed), plan.kept[0].reasons) == ([0], ("waiting for eval --watch",))
 
@@ -176,11 +186,11 @@ def test_what_is_registered_stays_and_so_does_all_while_there_is_no_answer(regis
 
 def test_retention_asks_the_same_mlflow_from_any_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    vault = Vault(str(tmp_path / "registry"), None, "sqlite:///mlflow.db?timeout=5")
-    vault.open(create=True)
-    vault.changed(vault.remember_mlflow)
+    registry = tk.Registry("registry", mlflow="sqlite:///mlflow.db?timeout=5")
+    backend_of(registry).admin.initialize()
     monkeypatch.chdir("/")
-    assert Vault(vault.url).known_mlflow_uri == f"sqlite:///{tmp_path}/mlflow.db?timeout=5"
+    known = backend_of(tk.Registry(registry.url)).mirror.settings.known_uri
+    assert known == f"sqlite:///{tmp_path}/mlflow.db?timeout=5"
 
 
 @pytest.mark.parametrize("change", ["pin", "lease", "policy", "result", "promotion", "rm"])
@@ -191,18 +201,18 @@ def test_a_plan_is_checked_again_by_the_transaction_that_trashes(any_registry, m
     other = disk.reopened(registry)
 
     def promotion():
-        with other._vault.change() as tx:
+        with repo_of(other).change() as tx:
             checkpoints.update(tx, [first.id], mirrored=2)
 
     def rm():
-        other._ask = lambda _: {}
+        backend_of(other).mirror.registered = lambda _: {}
         other.remove("a@2")
         other.remove("a@1")
 
     first = registry.get("a@0")
     mirrored(registry).meanwhile = {
         "pin": lambda: other.pin("a@0"),
-        "lease": lambda: other._source.lease("hold", "a@0", "someone"),
+        "lease": lambda: backend_of(other).holds.lease("hold", "a@0", "someone"),
         "policy": lambda: other.set_policy("a", tk.Keep(every=10)),
         "result": lambda: other.record("a@0", {"loss": 0}),
         "promotion": promotion,

@@ -130,10 +130,62 @@ def test_another_registrys_catalog_harms_neither_store(registry, tmp_path):
     train(other, "b", range(5, 9))
     shutil.copy(tmp_path / "other/catalog.db", tmp_path / "registry/catalog.db")
     assert_read_only(registry, "does not belong to")
-    assert len(registry.rebuild().problems) == 4
+    with pytest.raises(tk.ConflictError, match=r"another registry's.*set it aside"):
+        registry.rebuild()
+    registry = disk.lose_catalog(registry)
+    assert registry.rebuild().problems == []
     assert disk.assert_all_whole(registry) == saved
     disk.assert_gc_leaves_no_debris(registry)
     assert len(disk.assert_all_whole(other)) == 4
+
+
+@pytest.mark.parametrize("identified", [True, False])
+def test_a_catalog_in_use_is_not_rebuilt_from_another_registrys_store(
+    any_registry, tmp_path, cli, identified
+):
+    train(any_registry, "a", [0])
+    any_registry.pin("a")
+    recorded = any_registry.record("a", {"dice": 0.9})
+    other = tk.Registry(tmp_path / "other", mlflow=False)
+    train(other, "b", [5])
+    (tmp_path / "other/catalog.db").unlink()
+    if not identified:
+        (disk.root(other) / "tensorkeep.json").unlink()
+    before = disk.files(other)
+
+    done = cli(any_registry, "rebuild", "--store", disk.root(other))
+    assert (done.code, "another registry's" in done.err) == (1, True)
+    assert disk.files(other) == before
+    assert disk.assert_all_whole(disk.reopened(any_registry)) == [recorded]
+    assert any_registry.status().retention_off == []
+
+
+def test_a_catalog_with_no_runs_takes_any_store(postgres_url, registry, tmp_path, cli):
+    saved = train(registry, "a", [0])
+    assert cli(postgres_url, "init", "--store", tmp_path / "empty", "--mlflow", "off").code == 0
+    assert cli(postgres_url, "rebuild", "--store", disk.root(registry)).code == 0
+    assert disk.assert_all_whole(tk.Registry(postgres_url)) == saved
+
+
+def test_a_stale_copy_of_the_store_does_not_replace_one_that_is_there(registry, tmp_path):
+    train(registry, "a", [0])
+    shutil.copytree(disk.root(registry), tmp_path / "copy")
+    train(registry, "a", [1])
+    moved = tk.Registry(registry.url, store=tmp_path / "copy", mlflow=False)
+    with pytest.raises(tk.ConflictError, match="lacks checkpoints"):
+        moved.rebuild()
+    assert steps(registry, "a") == [0, 1]
+    shutil.rmtree(disk.root(registry))
+    assert len(moved.rebuild().problems) == 1
+    assert [each.step for each in disk.assert_all_whole(moved)] == [0]
+
+
+def test_a_process_that_missed_a_move_of_the_store_writes_no_more_to_the_old(registry, tmp_path):
+    train(registry, "a", [0])
+    store = shutil.copytree(disk.root(registry), tmp_path / "new")
+    tk.Registry(registry.url, store=store, mlflow=False).rebuild()
+    with pytest.raises(tk.ConflictError, match="moved to another store"):
+        train(registry, "a", [1])
 
 
 def test_a_store_that_is_not_mounted_is_not_taken_for_an_empty_one(registry, tmp_path):

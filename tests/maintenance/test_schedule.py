@@ -4,19 +4,20 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import holds, policies
-from tensorkeep.maintenance import schedule
+from tensorkeep.maintenance import schedule, timetable
 from tensorkeep.refs import parse_run
 from tests.faults import disk
 from tests.faults.processes import Child, freeze
 from tests.faults.states import steps, train
-from tests.support import eventually
+from tests.support import eventually, repo_of
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
 
 def one_pass(registry, sync=lambda: None):
-    return schedule.run_pass(registry._vault, registry._ask, sync)
+    return schedule.run_pass(repo_of(registry), backend_of(registry).mirror.registered, sync)
 
 
 def test_a_pass_syncs_prunes_collects_compacts_and_verifies(registry, wait):
@@ -39,7 +40,7 @@ def test_failures_are_listed_and_the_pass_goes_on(any_registry):
     for name in ("a", "bad", "c"):
         train(registry, name, range(2))
     registry.set_policy("default/", tk.Keep(last=1))
-    with registry._vault.change() as tx:
+    with repo_of(registry).change() as tx:
         policies.put(tx, parse_run("bad"), {"hourly": 3})
     for path in disk.files(registry, "packs"):
         disk.flip(path, 0)
@@ -80,7 +81,7 @@ def test_a_scheduler_that_was_frozen_and_replaced_stops(registry, monkeypatch):
         child = Child(registry, frozen_in_a_pass)
     with child:
         child.hear()
-        eventually(lambda: not registry._vault.query(lambda tx: holds.live(tx, "lock")))
+        eventually(lambda: not repo_of(registry).query(lambda tx: holds.live(tx, "lock")))
         assert one_pass(registry).failures == []
         registry.set_policy("a", tk.Keep(last=1))
         child.thaw()
@@ -91,11 +92,11 @@ def test_a_scheduler_that_was_frozen_and_replaced_stops(registry, monkeypatch):
 @pytest.mark.parametrize(
     ("timetable", "last", "hours"),
     [
-        (schedule.every("1h"), None, 0),
-        (schedule.every("1h"), NOON - timedelta(minutes=15), 0.75),
-        (schedule.every("1h"), NOON - timedelta(days=1), 0),
-        (schedule.by_cron("0 3 * * *"), None, 15),
-        (schedule.by_cron("0 12 * * *"), NOON, 24),
+        (timetable.every("1h"), None, 0),
+        (timetable.every("1h"), NOON - timedelta(minutes=15), 0.75),
+        (timetable.every("1h"), NOON - timedelta(days=1), 0),
+        (timetable.by_cron("0 3 * * *"), None, 15),
+        (timetable.by_cron("0 12 * * *"), NOON, 24),
     ],
 )
 def test_the_next_pass_is_due(timetable, last, hours):
@@ -105,4 +106,4 @@ def test_the_next_pass_is_due(timetable, last, hours):
 @pytest.mark.parametrize("text", ["0 3 * *", "61 * * * *", "0 0 30 2 *", "nightly"])
 def test_a_cron_schedule_that_never_comes_due_is_refused(text):
     with pytest.raises(tk.InvalidInputError, match="is not a cron schedule"):
-        schedule.by_cron(text)
+        timetable.by_cron(text)

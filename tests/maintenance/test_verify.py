@@ -7,6 +7,7 @@ import tensorkeep as tk
 from tensorkeep.maintenance.verify import verify
 from tests.faults import disk
 from tests.faults.states import train
+from tests.support import repo_of
 
 
 def struck(report):
@@ -82,7 +83,7 @@ def test_lost_markers_are_written_again(registry):
 def test_partial_checks_take_the_packs_in_turn(registry):
     saved = train(registry, "a", range(2))
     disk.damage(registry, disk.blobs_of(registry, saved[1])["head"])
-    reports = [verify(registry._vault, fraction=0.01) for _ in range(4)]
+    reports = [verify(repo_of(registry), fraction=0.01) for _ in range(4)]
     assert sum(each.bytes_checked for each in reports) == disk.stored(registry)
     assert [each.ok for each in reports[:2]] == [True, True]
     assert struck(reports[-1]) == [("default/a@1", ["model/head"])]

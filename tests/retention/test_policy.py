@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.retention.policy import format_size, from_rules, parse_duration, parse_size
+from tensorkeep.retention.policy import from_rules
+from tensorkeep.units import format_size, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

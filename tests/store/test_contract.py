@@ -12,8 +12,8 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.store.base import MissingFileError
-from tensorkeep.store.opening import open_store
 from tensorkeep.store.s3 import PART
+from tensorkeep.store.urls import open_store
 from tests.services import free_ports, spoiling
 
 MIB = 1 << 20
@@ -91,7 +91,7 @@ def test_an_aborted_upload_leaves_nothing(store, size):
 def test_an_upload_whose_process_is_killed_is_not_visible(store):
     script = f"""if True:
         import os
-        from tensorkeep.store.opening import open_store
+        from tensorkeep.store.urls import open_store
         upload = open_store({store.url!r}).create("packs/0/cut.pack")
         for _ in range(4):
             upload.write(bytes({PART}))

@@ -1,17 +1,10 @@
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
-import urllib.request
-from contextlib import suppress
 
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.vault import sqlite_uris
-from tests.support import eventually
+from tensorkeep.tracking import sqlite_uris
+from tests.tracking.servers import Server
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +18,7 @@ def empty_database(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def embedded_database(tmp_path_factory):
-    from tensorkeep.tracking.connection import connect
+    from tensorkeep.tracking.mlflow_client import connect
 
     path = tmp_path_factory.mktemp("embedded") / "mlflow.db"
     connect(sqlite_uris.of_sqlite(path), path)
@@ -48,13 +41,13 @@ class InProcess:
     """A registry whose mirror runs in the test's process and only when told to."""
 
     def __init__(self, folder, use_mlflow):
-        from tensorkeep.tracking.service import Service
+        from tensorkeep.tracking.worker_service import WorkerService
 
         self.folder = folder
         self.registry = tk.Registry(folder, mlflow=False)
         self.uri = sqlite_uris.of_sqlite(folder / "mlflow.db")
         self.client = use_mlflow(self.uri)
-        self.service = Service(str(folder), self.uri)
+        self.service = WorkerService(str(folder), self.uri)
 
     def sync(self):
         return self.service.sync(self.uri)
@@ -87,45 +80,6 @@ def local(tmp_path, embedded_database, in_process):
     folder.mkdir()
     shutil.copy(embedded_database, folder)
     return in_process(folder)
-
-
-class Server:
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.uri = f"http://127.0.0.1:{self.port}"
-        self.folder = folder
-        self.process = None
-
-    def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--workers", "1"]
-        command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        command += ["--backend-store-uri", sqlite_uris.of_sqlite(self.folder / "server.db")]
-        command += ["--artifacts-destination", str(self.folder / "files")]
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(
-                command,
-                cwd=self.folder,
-                env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        eventually(self.answers, 120)
-
-    def answers(self):
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=5):
-            return True
-        return False
-
-    def signal(self, number):
-        os.killpg(self.process.pid, number)
-
-    def stop(self):
-        if self.process.poll() is None:
-            self.signal(signal.SIGKILL)
-            self.process.wait()
 
 
 @pytest.fixture(scope="module")

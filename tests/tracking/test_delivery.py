@@ -9,6 +9,7 @@ import torch
 from tensorkeep.catalog import checkpoints, outbox
 from tensorkeep.errors import ConflictError, UnavailableError
 from tensorkeep.tracking import names
+from tests.support import repo_of
 
 STATE = {"w": torch.ones(2)}
 
@@ -90,7 +91,7 @@ def test_what_was_sent_but_not_noted_before_a_crash_is_not_doubled(local, monkey
 
         return call
 
-    for name in ("drop", "note_sent", "set_twin"):
+    for name in ("drop", "note_sent", "set_mlflow_run"):
         monkeypatch.setattr(outbox, name, crashing_once(getattr(outbox, name)))
     monkeypatch.setattr(checkpoints, "update", crashing_once(checkpoints.update))
     for _ in range(7):  # Three messages, the points, the model's id, and the run's start and end.
@@ -119,12 +120,13 @@ def test_the_model_of_a_freed_checkpoint_is_deleted(local):
 def test_failed_and_killed_runs_end_as_such(local):
     with pytest.raises(ZeroDivisionError), local.registry.start_run("failed"):
         raise ZeroDivisionError
+    local.registry.start_run("interrupted").close("interrupted")
     script = "import os, sys, tensorkeep as tk\n"
     script += "tk.Registry(sys.argv[1], mlflow=False).start_run('killed'); os._exit(0)"
     environment = {"TENSORKEEP_LEASE_SECONDS": "0.01"}
     subprocess.run([sys.executable, "-c", script, local.folder], env=environment, check=True)
     local.sync()
-    assert [each.info.status for each in local.runs()] == ["FAILED", "KILLED"]
+    assert [each.info.status for each in local.runs()] == ["FAILED", "KILLED", "KILLED"]
     assert local.sync() == 0
 
 
@@ -136,7 +138,7 @@ def test_a_run_deleted_in_mlflow_holds_nothing_up_and_returns_when_resumed(local
         run.save(STATE, step=0)
     local.sync()
     assert local.runs() == []
-    assert local.registry._vault.query(outbox.size) == 0
+    assert repo_of(local.registry).query(outbox.size) == 0
 
     local.registry.start_run("r", resume=True).close()
     local.sync()

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.vault import sqlite_uris
+from tensorkeep.tracking import sqlite_uris
 from tests.support import eventually
 
 TRAIN = """
@@ -81,7 +81,7 @@ def test_processes_make_one_database_and_one_stopped_by_ctrl_c_still_flushes(tmp
     runs = client.search_runs([client.get_experiment_by_name("default").experiment_id])
     assert sorted((r.info.run_name, r.info.status) for r in runs) == [
         ("plain", "FINISHED"),
-        ("stopped", "FAILED"),
+        ("stopped", "KILLED"),
     ]
     for run in runs:
         history = client.get_metric_history(run.info.run_id, "loss")
@@ -141,7 +141,7 @@ def test_results_recorded_just_before_exit_reach_mlflow(mirrored):
 
 def test_a_worker_that_was_killed_is_replaced(mirrored):
     mirrored.start_run("before").close()
-    worker = mirrored._direct.mirror._link._worker.process
+    worker = mirrored._backend.mirror._client._worker.process
     worker.kill()
     worker.wait()
     mirrored.start_run("after").close()

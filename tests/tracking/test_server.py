@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load, load_file
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tests.support import eventually
 
 
@@ -80,12 +81,12 @@ def test_a_server_that_hangs_delays_close_briefly_and_retention_once(mirrored, s
     try:
         assert time.monotonic() - started < 15  # Well short of the 30 s for a working server.
         assert "tensorkeep sync" in caplog.text
-        assert mirrored._ask(ids) is None
+        assert backend_of(mirrored).mirror.registered(ids) is None
     finally:
         server.signal(signal.SIGCONT)
-    assert mirrored._ask(ids) is None
+    assert backend_of(mirrored).mirror.registered(ids) is None
     assert mirrored.sync().left == 0
-    assert mirrored._ask(ids) == {}
+    assert backend_of(mirrored).mirror.registered(ids) == {}
 
 
 def test_after_an_outage_in_mid_run_everything_arrives_once(mirrored, server, client, caplog):

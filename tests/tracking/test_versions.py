@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 
 import tensorkeep as tk
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.tracking import versions
-from tensorkeep.tracking.service import Service
-from tensorkeep.vault import sqlite_uris
+from tensorkeep.tracking import sqlite_uris, versions
+from tensorkeep.tracking.worker_service import WorkerService
 
 
 @pytest.fixture
@@ -84,7 +83,7 @@ def test_a_postgres_registry_is_mirrored_and_served(
     postgres_url, embedded_database, use_mlflow, tmp_path, monkeypatch
 ):
     uri = sqlite_uris.of_sqlite(shutil.copy(embedded_database, tmp_path))
-    client, service = use_mlflow(uri), Service(postgres_url, uri)
+    client, service = use_mlflow(uri), WorkerService(postgres_url, uri)
     registry = tk.Registry(postgres_url, store=tmp_path / "bytes", mlflow=False)
     with registry.start_run("r") as run:
         run.log({"loss": 2.0}, step=0)

@@ -6,9 +6,10 @@ from safetensors.torch import load as parse_safetensors
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
+from tensorkeep.backend.reads import open_stored
 from tensorkeep.weights.devices import cuda_problem
 from tensorkeep.weights.safetensors_file import SafetensorsFile
-from tensorkeep.weights.stored import Stored
 from tests.states import assert_same, flip_a_bit, packs, saved
 
 
@@ -30,7 +31,15 @@ def one(value):
         ({"g": one(1), "opt": {"state": {0: one(2)}, "param_groups": []}}, None, 1),
         ({"nets": {"g": one(1), "d": one(2)}}, "nets/d", 2),
         ({"nets": [one(1)], "random": tk.RandomState()}, None, 1),
-        ({"model": one(1), "live": nn.ParameterDict(one(2)), "loss": nn.MSELoss()}, None, 2),
+        ({"model": one(1), "live": nn.ParameterDict(one(2)), "loss": nn.MSELoss()}, None, 1),
+        (
+            {"state": {"model": nn.ParameterDict(one(1))}, "teacher": nn.ParameterDict(one(2))},
+            None,
+            1,
+        ),
+        ({"g": one(1), "loss": nn.CrossEntropyLoss(torch.ones(2))}, None, 1),
+        ({"g": nn.ParameterDict(one(1)), "sums": one(2)}, None, 1),
+        ({"g": nn.ParameterDict(one(1)), "params": one(2) | {"lr": 0.1}}, None, 1),
     ],
 )
 def test_which_entry_holds_the_weights(registry, state, key, expected):
@@ -43,6 +52,12 @@ def test_an_unclear_entry_lists_the_candidates(registry):
         registry.weights(checkpoint)
     with pytest.raises(tk.NotFoundError, match="'g', 'd'"):
         registry.weights(checkpoint, key="x")
+
+
+def test_a_usual_name_under_another_entry_does_not_outrank_a_module(registry):
+    checkpoint = saved(registry, {"unet": mlp(), "ema": {"params": mlp().state_dict()}})
+    with pytest.raises(tk.MismatchError, match="'unet', 'ema/params'"):
+        registry.weights(checkpoint)
 
 
 def test_weights_reads_nothing_of_the_optimizer(registry):
@@ -230,7 +245,7 @@ def test_a_blob_whose_pack_has_vanished_is_written_again(registry):
 def test_the_safetensors_stream_is_a_file_that_safetensors_reads_at_any_cut(registry):
     model = nn.DataParallel(mlp(hidden=2_000_000))
     model.module.register_buffer("flags", torch.tensor([True, False, True]))
-    file = SafetensorsFile(Stored.open(registry._vault, saved(registry, model)))
+    file = SafetensorsFile(open_stored(backend_of(registry), saved(registry, model)))
     whole = b"".join(file.chunks())
     assert len(whole) == file.size
     loaded = parse_safetensors(whole)
@@ -274,3 +289,21 @@ def test_tensor_summary_and_diff_give_the_figures_worked_out_by_hand(registry):
     }
     assert (diff.tensors[0].distance, diff.tensors[0].relative) == (1, 0.2)
     assert diff.config == {"lr": (0, 1)}
+
+
+def test_skip_leaves_a_replaced_head_alone(registry):
+    def net(classes):
+        return nn.ModuleDict({"fc1": nn.Linear(4, classes), "fc10": nn.Linear(3, 4)})
+
+    source, model = net(2), net(5)
+    checkpoint, head = saved(registry, source), copy.deepcopy(model.fc1.state_dict())
+    with pytest.raises(tk.MismatchError, match="skip="):
+        registry.load_into(model, checkpoint, strict=False)
+    for wrong in ("fc2", [""], 3):
+        with pytest.raises(tk.InvalidInputError, match="`skip`"):
+            registry.load_into(model, checkpoint, skip=wrong)
+    for skip in ("fc1", ["fc1."], iter(["fc1.weight", "fc1.bias"])):
+        nn.init.zeros_(model.fc10.weight)
+        assert registry.load_into(model, checkpoint, skip=skip) == ([], [])
+        assert_same(model.fc10.state_dict(), source.fc10.state_dict())
+        assert_same(model.fc1.state_dict(), head)

@@ -1,4 +1,4 @@
-"""Buttons that change the registry. A read-only dashboard disables them all, here."""
+"""Buttons that change the registry. In a read-only dashboard they are all disabled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,20 +6,21 @@ from typing import Any
 import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components.markup import callout, guarded, show
+from tensorkeep_dashboard.components.display import callout, guarded, show
 from tensorkeep_dashboard.context import Context
 
 Action = Callable[[], str]
-"""Makes a change, and says what was done."""
+"""Makes a change, and returns a sentence that says what was done."""
 
 
-def button(context: Context, label: str, *, disabled: bool = False, **style: Any) -> bool:
+def button(context: Context, label: str, **style: Any) -> bool:
     hint = "This dashboard is read-only." if context.read_only else None
-    pressed = st.button(label, disabled=disabled or context.read_only, help=hint, **style)
+    pressed = st.button(label, disabled=context.read_only, help=hint, **style)
     return pressed and not context.read_only
 
 
 def perform(action: Action) -> None:
+    """Make the change, and draw the page again, on which `show_outcome` reports it."""
     with guarded():
         with st.spinner("Working"):
             st.session_state["outcome"] = action()

@@ -18,6 +18,7 @@ from tensorkeep_dashboard.components.markup import Html, tag
 
 POINTS = 1500
 SPARSE = 40
+"""A line with fewer points than this shows each of them, and is not smoothed."""
 _LEFT, _RIGHT = 56, 18
 
 Positions = NDArray[Any]
@@ -47,6 +48,7 @@ def thin(y: Values, points: int = POINTS) -> NDArray[np.int64]:
 
 
 def extent(lines: Sequence[Line]) -> tuple[float, float]:
+    """The range of x that the lines cover, widened if it would be a single value."""
     ends = [float(end(line.x)) for line in lines if len(line.x) for end in (np.min, np.max)]
     low, high = min(ends, default=0), max(ends, default=0)
     return (low, high) if low < high else (low - 1, high + 1)
@@ -68,7 +70,10 @@ def lines(
     legend: bool = False,
     markers: Sequence[Marker] = (),
 ) -> None:
-    """NaN and infinities break a line and are marked above it. With `time`, x is milliseconds."""
+    """Draw a line chart. With `time`, x is in milliseconds.
+
+    NaN and infinities leave a gap in their line, and a mark at the top of the chart.
+    """
     frames = []
     series: list[dict[str, Any]] = []
     gaps: list[float] = []
@@ -86,7 +91,7 @@ def lines(
     series += [
         _edge_series("NaN or infinite", sorted(set(gaps)), 1, theme.BAD, "diamond"),
         _edge_series("Checkpoint", [marker.x for marker in ticks], 0, theme.GOOD, "triangle"),
-        _rules([marker for marker in markers if marker.label]),
+        _vertical_lines([marker for marker in markers if marker.label]),
     ]
     option = {
         "animation": False,
@@ -120,7 +125,7 @@ def lines(
     st.echarts_chart(option, key=key, height=height, alt=f"{about}, from {low:.0f} to {high:.0f}")
 
 
-def histogram(counts: Sequence[int], edges: Sequence[float], *, height: int = 220) -> None:
+def histogram(counts: Sequence[int], edges: Sequence[float], *, height: int) -> None:
     middles = [words.number(a / 2 + b / 2) for a, b in pairwise(edges)]
     option = {
         "animation": False,
@@ -165,6 +170,7 @@ def _line_series(line: Line, index: int, *, sparse: bool) -> dict[str, Any]:
 
 
 def _edge_series(name: str, xs: list[float], y: int, colour: str, symbol: str) -> dict[str, Any]:
+    """Marks along the bottom (`y` is 0) or the top (`y` is 1) of the chart."""
     return {
         "type": "scatter",
         "name": name,
@@ -178,7 +184,7 @@ def _edge_series(name: str, xs: list[float], y: int, colour: str, symbol: str) -
     }
 
 
-def _rules(markers: Sequence[Marker]) -> dict[str, Any]:
+def _vertical_lines(markers: Sequence[Marker]) -> dict[str, Any]:
     rules = {
         "silent": True,
         "symbol": "none",

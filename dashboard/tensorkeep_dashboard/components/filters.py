@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components.records import flattened
 
 _CONDITION = re.compile(
     r"""\s*([^\s=!<>,]+)\s*(==|!=|<=|>=|=|<|>)\s*("[^"]*"|'[^']*'|\[[^\]]*\]|[^\s,]+)[\s,]*"""
@@ -27,14 +26,18 @@ _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
 
 @dataclass(frozen=True)
 class Condition:
-    """`key` is a whole dotted key or its end, so `lr` finds `optimizer.lr`."""
+    """One comparison. `key` is a dotted key or its end, so `lr` also matches `optimizer.lr`."""
 
     key: str
     sign: str
     value: str
 
     def holds(self, config: Mapping[Any, Any]) -> bool:
-        values = (value for key, value in flattened(config) if f".{key}".endswith(f".{self.key}"))
+        values = (
+            value
+            for key, value in tk.flatten_config(config).items()
+            if f".{key}".endswith(f".{self.key}")
+        )
         return any(map(self._accepts, values))
 
     def _accepts(self, value: Any) -> bool:

@@ -1,19 +1,8 @@
-"""The dashboard's HTML. Whatever is not `Html` is escaped, so users' text stays text.
-
-Streamlit reads labels, captions and alerts as Markdown: no name or value is ever passed to those.
-"""
+"""Builds HTML. Whatever is not `Html` already is escaped, so a user's text stays text."""
 
 import html
-import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Literal
-
-import streamlit as st
-
-import tensorkeep as tk
-
-logger = logging.getLogger(__name__)
 
 Tone = Literal["", "accent", "good", "warn", "bad"]
 
@@ -46,12 +35,8 @@ def _escape(part: object) -> str:
     return part if isinstance(part, Html) else html.escape(str(part))
 
 
-def show(*parts: object) -> None:
-    # A lone surrogate, as in a file name that is not UTF-8, would break the message.
-    st.html(tag("div", *parts).encode(errors="replace").decode())
-
-
 def link(href: str, *children: object, style: str = "", **attributes: object) -> Html:
+    """A link that `assets/navigation.js` follows without loading the page again."""
     return tag(f"a.{style}", *children, href=href, data_link="", **attributes)
 
 
@@ -64,6 +49,7 @@ def mono(text: object) -> Html:
 
 
 def chip(text: object, tone: Tone = "") -> Html:
+    """A small coloured label."""
     return tag(f"span.chip.{tone}", text)
 
 
@@ -71,61 +57,12 @@ def bar(fraction: float) -> Html:
     return tag("span.bar", tag("span", style=f"width:{fraction:.1%}"))
 
 
-def title(text: object, *chips: Html | None, note: object = None) -> None:
-    show(tag("div.title", tag("h1", text), *chips, tag("div.note", note) if note else None))
-
-
-def section(text: object, note: object = None) -> None:
-    show(tag("div.section", tag("h2", text), tag("div.note", note)))
-
-
-def note(*parts: object) -> None:
-    show(tag("div.note", *parts))
-
-
-def callout(text: object, tone: Tone = "") -> None:
-    show(tag(f"div.callout.{tone}", text, role="alert" if tone == "bad" else "status"))
-
-
-def tiles(values: Mapping[str, object]) -> None:
-    show(_pairs("tiles", values))
-
-
 def facts(values: Mapping[str, object], *, stacked: bool = False) -> Html:
-    return _pairs("facts.stacked" if stacked else "facts", values)
+    """Labelled values in a row. With `stacked`, each label is above its value."""
+    return definitions("facts.stacked" if stacked else "facts", values)
 
 
-def _pairs(style: str, values: Mapping[str, object]) -> Html:
+def definitions(style: str, values: Mapping[str, object]) -> Html:
+    """A definition list with the CSS class `style`. Values that are None are left out."""
     pairs = (tag("div", tag("dt", k), tag("dd", v)) for k, v in values.items() if v is not None)
     return tag(f"dl.{style}", *pairs)
-
-
-def table(
-    header: Sequence[object],
-    rows: Iterable[Sequence[object]],
-    *,
-    right: Collection[int] = (),
-    wrap: Collection[int] = (),
-    height: int | None = None,
-) -> None:
-    """`right` and `wrap` number the columns that are aligned right and that may break lines."""
-    styles = ["right" if i in right else "wrap" if i in wrap else "" for i in range(len(header))]
-
-    def line(cell: str, values: Sequence[object]) -> Html:
-        return tag("tr", *(tag(f"{cell}.{s}", v) for s, v in zip(styles, values, strict=True)))
-
-    body = tag("tbody", *(line("td", row) for row in rows))
-    content = tag("table", tag("thead", line("th", header)), body)
-    show(tag("div.table", content, style=height and f"max-height:{height}px"))
-
-
-@contextmanager
-def guarded() -> Iterator[None]:
-    """Shows a failure as a message in place, and lets the rest of the page be drawn."""
-    try:
-        yield
-    except tk.TensorkeepError as error:
-        callout(error, "bad")
-    except Exception:
-        logger.exception("A part of the dashboard failed")
-        callout("This part could not be drawn. The dashboard's log has the details.", "bad")

@@ -1,7 +1,7 @@
-"""Runs and checkpoints, the same way in every view."""
+"""Shows runs and checkpoints in the same way in every view."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -9,24 +9,15 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import (
-    Html,
-    Tone,
-    chip,
-    concat,
-    guarded,
-    link,
-    muted,
-    note,
-    tag,
-    title,
-)
+from tensorkeep_dashboard.components.display import guarded, note, title
+from tensorkeep_dashboard.components.markup import Html, Tone, chip, concat, link, muted, tag
 from tensorkeep_dashboard.context import Context
 
 STATUSES: dict[str, Tone] = {
     "running": "accent",
     "finished": "good",
     "failed": "bad",
+    "interrupted": "warn",
     "lost": "warn",
 }
 
@@ -48,16 +39,16 @@ def show_first_steps(context: Context) -> None:
     note("Or bring in checkpoints that you already have, or train a small example:")
     command = shlex.join(["tensorkeep", "--url", context.registry.url])
     st.code(f"{command} import path/to/checkpoints\n{command} demo", language=None)
-    watch(lambda: bool(context.runs()), False, seconds=2)
+    redraw_on_change(lambda: bool(context.runs()), False, seconds=2)
 
 
-def watch(state: Callable[[], object], drawn: object, *, seconds: float) -> None:
+def redraw_on_change(state: Callable[[], object], drawn: object, *, seconds: float) -> None:
     """Draws the page again whenever `state()` differs from what was `drawn`."""
     drawing = [True]
 
     @st.fragment(run_every=seconds)
     def poll() -> None:
-        # Not on the first call, which is part of the page: a busy run would never let it finish.
+        # The first call is part of drawing the page. Redrawing then would loop while a run is busy.
         if drawing:
             drawing.clear()
             return
@@ -68,14 +59,8 @@ def watch(state: Callable[[], object], drawn: object, *, seconds: float) -> None
     poll()
 
 
-def choose_run(runs: Sequence[tk.RunInfo], current: str, *, keep: Sequence[str] = ()) -> None:
-    refs = [run.ref for run in runs]
-    selection = url.bind("run", current if current in refs else None, keep=keep)
-    st.selectbox("Run", refs, width=300, label_visibility="collapsed", **selection)
-
-
 def current_run(runs: Sequence[tk.RunInfo]) -> str:
-    """The run in the URL, else the one last looked at, else the first; it goes into the URL."""
+    """The run in the URL. If there is none, put in the one last looked at, or else the first."""
     last = st.session_state.get("last-run", "")
     if not url.get("run"):
         st.query_params["run"] = last if any(run.ref == last for run in runs) else runs[0].ref
@@ -87,12 +72,16 @@ def status(run: tk.RunInfo) -> Html:
     return chip(run.status, STATUSES[run.status])
 
 
+def run_of(item: tk.Checkpoint | tk.Attachment) -> str:
+    return f"{item.project}/{item.run}"
+
+
 def run_link(project: str, name: str) -> Html:
     return link(url.to("run", run=f"{project}/{name}"), muted(f"{project} / "), tag("strong", name))
 
 
 def checkpoint_link(checkpoint: tk.Checkpoint, text: object = None) -> Html:
-    address = url.to("checkpoint", run=f"{checkpoint.project}/{checkpoint.run}", id=checkpoint.id)
+    address = url.to("checkpoint", run=run_of(checkpoint), id=checkpoint.id)
     return link(address, text or f"step {checkpoint.step:,}")
 
 
@@ -116,18 +105,11 @@ def when(time: datetime) -> Html:
     return tag("span.muted", words.ago(time), title=words.moment(time))
 
 
-def flattened(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A nested config as dotted keys and their values."""
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def differences(configs: Sequence[Mapping[Any, Any]]) -> list[list[str]]:
     """A row for each key on which the configs disagree: the key, then each one's value."""
-    flat = [{key: repr(value) for key, value in flattened(config)} for config in configs]
+    flat = [
+        {key: repr(value) for key, value in tk.flatten_config(config).items()} for config in configs
+    ]
     keys = dict.fromkeys(key for config in flat for key in config)
     rows = ([key, *(config.get(key, "–") for config in flat)] for key in keys)
     return [[*map(words.clipped, row)] for row in rows if len(set(row[1:])) > 1]

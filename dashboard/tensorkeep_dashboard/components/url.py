@@ -1,13 +1,14 @@
 """The URL holds every selection, so a link shows what its sender saw. Widgets only mirror it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
 import streamlit as st
 
-from tensorkeep_dashboard.components.markup import Html, concat, link, muted, show, tag
+from tensorkeep_dashboard.components.display import show
+from tensorkeep_dashboard.components.markup import Html, concat, link, muted, tag
 
 
 def get(name: str, default: str = "") -> str:
@@ -48,10 +49,10 @@ def here(**changes: object) -> str:
 def bind(
     name: str, value: object, *, keep: Sequence[str] | None = None, twin: bool = False
 ) -> dict[str, Any]:
-    """Arguments that make a widget show `value` and write a change to the URL.
+    """The arguments that make a widget show `value`, and write a change to the URL.
 
-    With `keep`, a change drops all other parameters but those, as they described the old choice.
-    A `twin` is a second widget for the same parameter.
+    With `keep`, a change drops every parameter that is not listed, because it described the old
+    choice. Pass `twin` for the second of two widgets that share a parameter.
     """
     key = f"url-{name}-twin" if twin else f"url-{name}"
     if key not in st.session_state or st.session_state[key] != value:
@@ -71,6 +72,14 @@ def bind(
     return {"key": key, "on_change": write}
 
 
+def picker(
+    label: str, name: str, options: Collection[str], keep: Sequence[str], **style: Any
+) -> None:
+    """A select box with no visible label. It is empty if the URL names none of the options."""
+    selection = bind(name, get(name) if get(name) in options else None, keep=keep)
+    st.selectbox(label, options, label_visibility="collapsed", **selection, **style)
+
+
 def select(
     label: str,
     name: str,
@@ -86,17 +95,25 @@ def select(
     return value
 
 
-def switch(label: str, name: str, options: Mapping[str, str], **style: Any) -> str:
+def switch(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    keep: Sequence[str] | None = None,
+    **style: Any,
+) -> str:
     """A row of buttons with one pressed; `options` maps each value to its label."""
     value = one_of(name, list(options))
-    st.segmented_control(
-        label, options, format_func=options.__getitem__, required=True, **bind(name, value), **style
-    )
+    style |= bind(name, value, keep=keep)
+    st.segmented_control(label, options, format_func=options.__getitem__, required=True, **style)
     return value
 
 
 def tabs(options: Mapping[str, str], *, keep: Sequence[str] = ()) -> str:
-    """A row of tabs, of which only the chosen one is computed."""
+    """Draw a row of tabs and return the chosen one, so that only that one need be computed.
+
+    Changing tab drops every parameter that is not in `keep`.
+    """
     chosen = one_of("tab", list(options))
     kept = dict.fromkeys(st.query_params) | {name: get(name) or None for name in keep}
     links = (
@@ -107,17 +124,17 @@ def tabs(options: Mapping[str, str], *, keep: Sequence[str] = ()) -> str:
     return chosen
 
 
-def toggle(label: str, name: str, **style: Any) -> bool:
-    return st.toggle(label, **bind(name, get(name) == "1"), **style)
+def toggle(label: str, name: str) -> bool:
+    return st.toggle(label, **bind(name, get(name) == "1"))
 
 
-def search(label: str, name: str, **style: Any) -> str:
-    st.text_input(label, icon=":material/search:", **bind(name, get(name)), **style)
-    return get(name)
+def search(label: str, **style: Any) -> str:
+    st.text_input(label, icon=":material/search:", **bind("q", get("q")), **style)
+    return get("q")
 
 
 def slider(label: str, name: str, count: int, default: int = 0, **style: Any) -> int:
-    """A position from 0 to `count` - 1."""
+    """Draw a slider over the positions from 0 to `count` - 1, and return the chosen one."""
     value = integer(name, 0, count - 1, default)
     if count > 1:
         st.slider(label, 0, count - 1, **bind(name, value), **style)
@@ -125,6 +142,7 @@ def slider(label: str, name: str, count: int, default: int = 0, **style: Any) ->
 
 
 def fraction(label: str, name: str, default: float, *, high: float = 1, **style: Any) -> float:
+    """Draw a slider from 0 to `high`, and return its value."""
     value = max(0.0, min(number(name, default) or 0.0, float(high)))
     st.slider(label, 0.0, float(high), step=0.01, **bind(name, value), **style)
     return value

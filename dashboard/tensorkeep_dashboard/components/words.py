@@ -1,11 +1,9 @@
-"""Numbers, sizes and times as people read them."""
+"""Numbers, shapes and times, spelled for people to read."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-
-from rich.filesize import decimal
 
 import tensorkeep as tk
 
@@ -22,8 +20,8 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
 
 
-def size(count: int) -> str:
-    return decimal(count)
+def numbers(values: Mapping[str, float]) -> dict[str, str]:
+    return {name: number(value) for name, value in values.items()}
 
 
 def counted(count: int, noun: str) -> str:
@@ -51,7 +49,7 @@ def moment(then: datetime) -> str:
 
 
 def quoted(text: str) -> str:
-    """As a string in Python code."""
+    """Spell text as a Python string literal."""
     return json.dumps(text, ensure_ascii=False)
 
 

@@ -15,21 +15,16 @@ import streamlit as st
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
 from tensorkeep_dashboard.components import charts, metrics, records, url, words
-from tensorkeep_dashboard.components.markup import (
+from tensorkeep_dashboard.components.display import (
     callout,
-    concat,
-    facts,
     guarded,
-    link,
-    mono,
-    muted,
     note,
     section,
     show,
     table,
-    tag,
     title,
 )
+from tensorkeep_dashboard.components.markup import concat, facts, link, mono, muted, tag
 from tensorkeep_dashboard.context import Context
 
 _REFRESH_SECONDS = 1.5
@@ -40,15 +35,11 @@ _CONFIG_KEYS = 2000
 _VIEW_SETTINGS = ("x", "y", "smoothing", "last")
 
 
-def render(context: Context) -> None:
-    runs = context.runs()
-    if not runs:
-        records.show_first_steps(context)
-        return
+def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry, ref = context.registry, records.current_run(runs)
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
-        records.choose_run(runs, ref, keep=_VIEW_SETTINGS)
+        url.picker("Run", "run", [run.ref for run in runs], _VIEW_SETTINGS, width=300)
         download = st.container(width="content")
     run = registry.run(ref)
     saved, attempts = registry.checkpoints(run), registry.attempts(run)
@@ -73,14 +64,15 @@ def render(context: Context) -> None:
             _attachments(registry, run)
         _attempts(attempts)
     with right:
-        _pairs("Config", run.config)
+        _key_table("Config", run.config)
         if attempts:
-            _pairs("Environment", attempts[-1].environment)
+            _key_table("Environment", attempts[-1].environment)
 
     def state(run: tk.RunInfo, saved: list[tk.Checkpoint]) -> str:
-        return repr((run.status, run.updated, saved))
+        # As text, so that a NaN equals itself. A record's own repr leaves too much out.
+        return repr((run.status, run.updated, [vars(each) for each in saved]))
 
-    records.watch(
+    records.redraw_on_change(
         lambda: state(registry.run(ref), registry.checkpoints(ref)),
         state(run, saved),
         seconds=_REFRESH_SECONDS,
@@ -93,7 +85,7 @@ def history_csv(registry: tk.Registry, run: tk.RunInfo) -> str:
     writer.writerow(["metric", "step", "value", "time"])
     for metric in sorted(run.metrics):
         series = registry.series(run, metric)
-        # A spreadsheet would run a name that starts like a formula.
+        # A spreadsheet would evaluate a name that starts like a formula.
         name = f"'{metric}" if metric.lstrip().startswith(("=", "+", "-", "@")) else metric
         times = np.datetime_as_string(
             (series.times * 1000).astype("datetime64[ms]"), timezone="UTC"
@@ -106,7 +98,7 @@ def _about(run: tk.RunInfo, attempts: Sequence[tk.Attempt]) -> object:
     return facts(
         {
             "step": words.step(run.last_step),
-            "checkpoints": f"{run.checkpoints:,} ({words.size(run.size)})",
+            "checkpoints": f"{run.checkpoints:,} ({tk.format_size(run.size)})",
             "started": words.moment(run.created),
             "updated": words.ago(run.updated),
             "resumes": len(attempts) - 1 if attempts[1:] else None,
@@ -123,7 +115,7 @@ def _metrics(
         callout("This run has logged no metrics. Each run.log(…) shows here within seconds.")
         return
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        style = metrics.controls()
+        settings = metrics.controls()
         last = url.integer("last", 0, 2**53) or None
         window = url.bind("last", last)
         st.number_input(
@@ -135,14 +127,14 @@ def _metrics(
             width=190,
             **window,
         )
-        text = url.search("Find a metric", "q", live=True, width=170) if len(names) > 3 else ""
+        text = url.search("Find a metric", live=True, width=170) if len(names) > 3 else ""
         abandoned = attempts[1:] and url.toggle("Abandoned points", "abandoned")
     names = [name for name in names if text.casefold() in name.casefold()]
     names.sort(key=lambda name: (name not in run.metrics, "loss" not in name))
     shown, pager = url.page("charts", len(names), _CHARTS)
 
     def place(step: int, seconds: float) -> float:
-        return seconds * 1000 if style.time else step
+        return seconds * 1000 if settings.time else step
 
     markers = [charts.Marker(place(c.step, c.created.timestamp())) for c in saved] + [
         charts.Marker(place(attempt.restored_step, attempt.started.timestamp()), "resumed")
@@ -157,24 +149,29 @@ def _metrics(
             logged = name in run.metrics
             series = registry.series(run, name) if logged else _recorded(saved, name)
             colour = theme.PALETTE[number % len(theme.PALETTE)]
-            lines = metrics.curve(name, _x(series, style), series.values, style, colour)
+            lines = metrics.curve(name, _xs(series, settings), series.values, settings, colour)
             if abandoned and logged and len(old := _abandoned(registry, run, name, series)):
-                old = old[np.argsort(_x(old, style), kind="stable")]
-                plain = replace(style, smoothing=0)
-                lines += metrics.curve("abandoned", _x(old, style), old.values, plain, theme.MUTED)
-            metrics.chart(name, lines, style, dates=style.time, markers=markers)
+                old = old[np.argsort(_xs(old, settings), kind="stable")]
+                plain = replace(settings, smoothing=0)
+                lines += metrics.curve(
+                    "abandoned", _xs(old, settings), old.values, plain, theme.MUTED
+                )
+            metrics.chart(name, lines, settings, dates=settings.time, markers=markers)
             _statistics(series, last)
     key = (("▲", theme.GOOD, "checkpoint"), ("◆", theme.BAD, "NaN or infinite"))
     legend = (concat(tag("span", mark, style=f"color:{c}"), f" {m}\u2003") for mark, c, m in key)
-    note(pager, *legend, metrics.zoom_note(style))
+    note(pager, *legend, metrics.zoom_note(settings))
 
 
-def _x(series: tk.Series, style: metrics.Style) -> charts.Positions:
-    return series.times * 1000 if style.time else series.steps
+def _xs(series: tk.Series, settings: metrics.Settings) -> charts.Positions:
+    return series.times * 1000 if settings.time else series.steps
 
 
 def _abandoned(registry: tk.Registry, run: tk.RunInfo, name: str, line: tk.Series) -> tk.Series:
-    """Without the points that the line repeats exactly, as when a value is logged and saved."""
+    """A metric's abandoned points, except those that `line` has too at the same step.
+
+    Such twins arise when a value is both logged and saved.
+    """
     old = registry.series(run, name, abandoned=True)
     if not len(line):
         return old
@@ -183,7 +180,7 @@ def _abandoned(registry: tk.Registry, run: tk.RunInfo, name: str, line: tk.Serie
 
 
 def _recorded(saved: list[tk.Checkpoint], name: str) -> tk.Series:
-    """A metric that was recorded on checkpoints after training logged its own."""
+    """The series of a metric that the run never logged, from the checkpoints that have it."""
     scored = sorted((c for c in saved if name in c.metrics), key=lambda c: c.step)
     return tk.Series(
         np.array([c.step for c in scored]),
@@ -226,7 +223,7 @@ def _checkpoints(registry: tk.Registry, run: tk.RunInfo) -> None:
                 records.checkpoint_link(saved), " ", records.flags(replace(saved, pinned=False))
             ),
             *(words.number(saved.metrics.get(name)) for name in names),
-            words.size(saved.size),
+            tk.format_size(saved.size),
             records.reasons(why),
         ]
         for saved, why in ((d.checkpoint, d.reasons) for d in decisions[shown])
@@ -244,7 +241,7 @@ def _attachments(registry: tk.Registry, run: tk.RunInfo) -> None:
             [
                 link(url.to("samples", file=f"attached/{a.id}"), a.name),
                 words.step(a.step),
-                words.size(a.size),
+                tk.format_size(a.size),
             ]
             for a in attached
         )
@@ -269,8 +266,8 @@ def _attempts(attempts: list[tk.Attempt]) -> None:
     table(["Time", "From step", "Config changes"], rows, wrap=[2], height=260)
 
 
-def _pairs(heading: str, values: dict[Any, Any]) -> None:
-    pairs = list(records.flattened(values))
+def _key_table(heading: str, values: dict[Any, Any]) -> None:
+    pairs = list(tk.flatten_config(values).items())
     cut = f"The first {_CONFIG_KEYS:,} keys" if len(pairs) > _CONFIG_KEYS else None
     section(heading, cut if pairs else "None was given.")
     if pairs:

@@ -10,22 +10,16 @@ import streamlit as st
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
 from tensorkeep_dashboard.components import filters, metrics, records, url, words
-from tensorkeep_dashboard.components.markup import (
-    Html,
+from tensorkeep_dashboard.components.display import (
     callout,
-    chip,
-    concat,
     guarded,
-    link,
-    mono,
-    muted,
     note,
     section,
     show,
     table,
-    tag,
     title,
 )
+from tensorkeep_dashboard.components.markup import Html, chip, concat, link, mono, muted, tag
 from tensorkeep_dashboard.context import Context
 
 _PAGE = 50
@@ -41,11 +35,7 @@ _COLUMNS: dict[str, Callable[[tk.RunInfo], Any]] = {
 }
 
 
-def render(context: Context) -> None:
-    runs = context.runs()
-    if not runs:
-        records.show_first_steps(context)
-        return
+def render(context: Context, runs: list[tk.RunInfo]) -> None:
     running = sum(run.status == "running" for run in runs)
     projects = sorted({run.project for run in runs})
     total = f"{words.counted(len(runs), 'run')} in {words.counted(len(projects), 'project')}"
@@ -63,15 +53,16 @@ def render(context: Context) -> None:
         _table(_sorted(found, shown_metrics), shown_metrics, ticked)
     if ticked:
         _compare(context, ticked, shown_metrics)
-    records.watch(lambda: _progress(context.runs()), _progress(runs), seconds=5)
+    records.redraw_on_change(lambda: _progress(context.runs()), _progress(runs), seconds=5)
 
 
 def _progress(runs: Sequence[tk.RunInfo]) -> list[tuple[object, ...]]:
+    """The parts of the runs whose change calls for drawing the page again."""
     return [(run.status, run.updated, run.checkpoints) for run in runs]
 
 
 def _filtered(runs: list[tk.RunInfo], projects: list[str]) -> list[tk.RunInfo]:
-    text = url.search("Search", "q", placeholder="Name", live=True, width=200).casefold()
+    text = url.search("Search", placeholder="Name", live=True, width=200).casefold()
     project = url.select(
         "Project", "project", ["", *projects], text=lambda p: p or "All", width=160
     )
@@ -90,11 +81,12 @@ def _filtered(runs: list[tk.RunInfo], projects: list[str]) -> list[tk.RunInfo]:
 
 
 def _choose_metrics(runs: list[tk.RunInfo]) -> list[str]:
+    """The metrics in the URL; by default the commonest, preferring validation and losses."""
     uses = Counter(metric for run in runs for metric in run.metrics)
-    telling = {"val": 3, "test": 3, "loss": 2, "acc": 1}
+    bonuses = {"val": 3, "test": 3, "loss": 2, "acc": 1}
 
     def interest(metric: str) -> tuple[int, int]:
-        return uses[metric], sum(n for word, n in telling.items() if word in metric.lower())
+        return uses[metric], sum(n for word, n in bonuses.items() if word in metric.lower())
 
     ranked = sorted(sorted(uses), key=interest, reverse=True)
     chosen = [metric for metric in st.query_params.get_all("metric") if metric in uses]
@@ -125,6 +117,7 @@ def _sorted(runs: list[tk.RunInfo], shown_metrics: list[str]) -> list[tk.RunInfo
 
 
 def _heading(text: object, column: str) -> Html:
+    """A column's heading, as a link that sorts by the column or reverses the order."""
     order = url.get("order", "up") if url.get("sort") == column else None
     address = url.here(sort=column, order="down" if order == "up" else "up", page=None)
     return link(address, text, {"up": " ↑", "down": " ↓"}.get(order or ""))
@@ -168,7 +161,7 @@ def _row(run: tk.RunInfo, shown_metrics: list[str], ticked: bool) -> list[object
         words.step(run.last_step),
         *values,
         f"{run.checkpoints:,}",
-        words.size(run.size),
+        tk.format_size(run.size),
         records.when(run.updated),
     ]
 
@@ -178,11 +171,11 @@ def _compare(context: Context, ticked: list[tk.RunInfo], shown_metrics: list[str
     names = [concat(tag("span.swatch", style=f"background:{c}"), run.name) for run, c in runs]
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         heading = st.container(gap="xsmall")
-        style = metrics.controls(time="Seconds")
+        settings = metrics.controls(time="Seconds")
     with heading:
         clear = link(url.here(compare=None), "Untick all")
         first = f"The first {_COMPARED} are shown. " if len(ticked) > _COMPARED else None
-        section("Comparison", concat(first, metrics.zoom_note(style), "\u2003", clear))
+        section("Comparison", concat(first, metrics.zoom_note(settings), "\u2003", clear))
         show(tag("div.facts", *(tag("span", name) for name in names)))
     grid = st.grid(3, min_column_width=360, border=True)
     for metric in shown_metrics:
@@ -190,11 +183,11 @@ def _compare(context: Context, ticked: list[tk.RunInfo], shown_metrics: list[str
         for run, colour in runs:
             if metric in run.metrics:
                 series = context.registry.series(run.ref, metric)
-                x = series.times - run.created.timestamp() if style.time else series.steps
-                lines += metrics.curve(run.name, x, series.values, style, colour)[-1:]
+                x = series.times - run.created.timestamp() if settings.time else series.steps
+                lines += metrics.curve(run.name, x, series.values, settings, colour)[-1:]
         if lines:
             with grid.container(gap="xsmall"):
-                metrics.chart(metric, lines, style)
+                metrics.chart(metric, lines, settings)
     if len(runs) > 1:
         rows = records.differences([run.config for run, _ in runs])
         section("Config differences", None if rows else "These runs have the same config.")

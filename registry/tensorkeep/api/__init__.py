@@ -1,1 +1,1 @@
-"""Registry and Run. They compose the layers above and hold no logic of their own."""
+"""`Registry` and `Run`: the public calls. Each checks its arguments and passes them down."""

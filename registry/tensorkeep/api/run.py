@@ -1,96 +1,85 @@
 """`Run`: what training code holds."""
 
-import atexit
 import logging
-import multiprocessing.util
 import os
-import sys
-import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent import futures
+from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal, Self
 
 from munch import Munch
 
 from tensorkeep import configs
-from tensorkeep.api.background import Chore, Worker
-from tensorkeep.api.direct import Direct
-from tensorkeep.api.starting import Started
-from tensorkeep.api.team import Team
-from tensorkeep.catalog import messages, runs
-from tensorkeep.catalog.database import Tx
-from tensorkeep.errors import ConflictError, TensorkeepError
-from tensorkeep.maintenance import prune
-from tensorkeep.metrics.recorder import Recorder
+from tensorkeep.errors import InvalidInputError, TensorkeepError
 from tensorkeep.metrics.stats import Stats
-from tensorkeep.metrics.values import as_floats, gather
-from tensorkeep.records import Checkpoint, RunStatus
+from tensorkeep.metrics.values import gather
+from tensorkeep.records import Checkpoint
 from tensorkeep.refs import check_step, ref_text
-from tensorkeep.settings import lifetime
-from tensorkeep.store.manifest import Label
-from tensorkeep.vault import writing
-
-if TYPE_CHECKING:
-    from tensorkeep.weights.capture import Captured
-    from tensorkeep.weights.staging import Staging
+from tensorkeep.signals import postponed
+from tensorkeep.tasks import detached
+from tensorkeep.training.owned_run import OwnedRun
+from tensorkeep.transfer.attachments import draft_of
 
 log = logging.getLogger("tensorkeep")
 
-_FLUSH_SECONDS = 1.0
-_OWNER_CHECK_SECONDS = 0.25
-"""How long `save` waits to hear that the run is still its own. The commit checks in any case."""
-
-_open: set["Run"] = set()
-
 
 class Run:
-    """A run that this process owns. `Registry.start_run` makes one."""
+    """A run that this process owns. `Registry.start_run` makes one.
 
-    def __init__(self, direct: Direct, started: Started, team: Team | None = None) -> None:
-        self.name: str = started.target.run or ""
-        self.project: str = started.target.project
-        self.config: Munch = configs.as_munch(started.config)
+    Use it in a `with` block, which closes it: as `failed` if the block raises, and as `interrupted`
+    after Ctrl-C or a request to stop. One that is still open when Python exits is closed then. With
+    `distributed=True`, every rank makes the same calls to `save`, `restore` and `should_stop`, in
+    the same order.
+
+    Attributes:
+        name: The name that it got, which has a number added if the one asked for was taken.
+        project: The project that it belongs to.
+        config: Its config, as a Munch. Changing this changes nothing that is stored.
+        stats: Running `Stats` of all that this process gave to `log`.
+
+    Example:
+        with registry.start_run("detector", resume=True) as run:
+            state = {"model": model, "optimizer": optimizer, "step": 0}
+            run.restore(state)
+            for step in range(state["step"] + 1, 1001):
+                run.log({"loss": train_step()}, step=step)
+                if step % 100 == 0:
+                    run.save(state | {"step": step}, step=step)
+    """
+
+    def __init__(self, owned: OwnedRun) -> None:
+        """For `Registry.start_run` alone."""
+        self.name: str = owned.target.run or ""
+        self.project: str = owned.target.project
+        self.config: Munch = configs.as_munch(owned.handle.config)
         self.stats = Stats()
-        self._direct, self._vault, self._started = direct, direct.vault, started
-        self._destination = writing.Destination(started.run_id, started.token)
-        self._team = team or Team()
-        self._leads = self._team.rank == 0
-        """Only rank 0 records metrics, prunes, mirrors and ends the run."""
-        self._process = os.getpid()
-        self._closed = self._saving = False
-        self._lock = threading.RLock()
-        self._recorder = Recorder(self._vault.database, started.run_id, started.segment)
-        self._staging: Staging | None = None
-        self._in_flight: Future[Checkpoint] | None = None
-        self._warned: set[str] = set()
-        self._beat = time.monotonic()
-        self._saver = Worker("save")
-        self._pruner = Chore("pruning", self._prune)
-        interval = min(_FLUSH_SECONDS, lifetime() / 4) if self._leads else None
-        self._ticker = Chore("writing of metrics", self._tick, interval)
-        _open.add(self)
-        if multiprocessing.parent_process():
-            # Such a process ends without running what `atexit` holds.
-            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
-        if self._leads:
-            direct.mirror.wake()
+        self._owned = owned
 
     def __repr__(self) -> str:
-        return f"Run({str(self._started.target)!r})"
+        return f"Run({str(self._owned.target)!r})"
 
     def log(self, metrics: Mapping[str, Any], *, step: int) -> None:
-        """Buffer numbers, NumPy scalars or one-element tensors, and feed them to `stats`."""
-        self._check_open()
-        values, step = gather(metrics), check_step(step)
-        if self._leads:
-            self._recorder.add(values, step)
-        self.stats._add(values)
+        """Log metrics, and add them to `stats`. They are written in the background.
 
+        This waits for neither the registry nor a GPU.
+
+        Args:
+            metrics: Numbers, NumPy scalars or one-element tensors, by name.
+            step: The whole number that they are charted at.
+
+        Raises:
+            InvalidInputError: A name, a value or the step cannot be used. Nothing was logged.
+            ConflictError: The run is closed, or this is a forked process.
+        """
+        owned = self._owned
+        owned.check_open()
+        values, step = gather(metrics), check_step(step)
+        if owned.leads:
+            owned.recorder.add(values, step)
+        self.stats._add(values)  # noqa: SLF001 (`update` would copy each tensor from its GPU again)
+
+    @postponed()
     def save(
         self,
         state: Any,
@@ -99,230 +88,128 @@ class Run:
         metrics: Mapping[str, Any] | None = None,
         background: bool = True,
     ) -> Future[Checkpoint]:
-        """Returns once the state is copied. The future resolves once the checkpoint is durable.
+        """Save a checkpoint. This returns once the state is copied, and training can go on.
 
-        With `background=False` there is no copy, and this returns once it is durable.
+        It first waits for the previous save. After the checkpoint is durable, the run's policy is
+        applied. A save from a signal handler returns only once it is durable.
+
+        Args:
+            state: A module, an optimizer or anything else with `state_dict`; tensors, arrays and
+                plain values; or dicts and lists of those.
+            step: The whole number that names it, as in `"detector@1200"`.
+            metrics: Numbers that `@best` and policies rank it by. They are logged too.
+            background: If False, no copy is made, and this returns once it is durable.
+
+        Returns:
+            A future that gives the `Checkpoint` once it is durable. If the save fails, the future
+            raises the error, and so does the next `save` or `close`.
+
+        Raises:
+            InvalidInputError: The state holds something that cannot be stored.
+            ConflictError: The run is closed, or another process has resumed it.
+            UnavailableError: The disk, the database or another rank failed.
         """
-        from tensorkeep.weights.capture import capture
+        return self._owned.save(state, step, metrics, background)
 
-        called = time.time()
-
-        def store(draft: writing.Draft, label: Label) -> Checkpoint:
-            return writing.save(self._vault, draft, label, self._destination, called)
-
-        return self._save(lambda: (capture(state), store), step, metrics, background)
-
-    def _save(
-        self,
-        plan: Callable[[], tuple["Captured", Callable[[writing.Draft, Label], Checkpoint]]],
-        step: int,
-        metrics: Mapping[str, Any] | None,
-        background: bool,
-    ) -> Future[Checkpoint]:
-        """`plan` captures the state, and says how to store it."""
-
-        def prepare() -> tuple[Callable[[], Checkpoint], dict[str, float]]:
-            label = self._started.label(check_step(step), as_floats(metrics))
-            captured, store = plan()
-            self._await_save()
-            return partial(store, self._draft(captured, background), label), label.metrics
-
-        with self._lock:
-            self._check_open()
-            # A signal handler may save in the middle of a save, and must leave its buffer alone.
-            nested, self._saving = self._saving, True
-            if nested and self._team.size > 1:
-                raise ConflictError(
-                    "`save` was called inside another save, which the other ranks cannot follow. "
-                    "Have the signal handler set a flag, and save from the training loop."
-                )
-            background = background and not nested
-            try:
-                if self._team.size > 1:
-                    self._let_save_end()  # It talks to the other ranks until then.
-                write, values = self._team.all(f"save at step {step}", prepare)
-                self._check_open()
-                if self._leads:
-                    self._recorder.add(dict(values), check_step(step))
-                return self._store(write, background)
-            finally:
-                self._saving = nested
-
-    def _draft(self, captured: "Captured", background: bool) -> writing.Draft:
-        from tensorkeep.weights.staging import Staging, streamed
-
-        owned = self._saver.submit(self._check_owner)
-        if background:
-            self._staging = self._staging or Staging()
-            draft = self._staging.copy(captured)
-        else:
-            draft = streamed(captured)
-        futures.wait([owned], _OWNER_CHECK_SECONDS)
-        if owned.done() and isinstance(owned.exception(), ConflictError):
-            owned.result()
-        return draft
-
-    def _store(self, write: Callable[[], Checkpoint], background: bool) -> Future[Checkpoint]:
-        def task() -> Checkpoint:
-            checkpoint = write()
-            if self._leads:
-                self._pruner.wake()
-                self._direct.mirror.wake()
-            return checkpoint
-
-        future = self._in_flight = self._saver.submit(task)
-        if not background:
-            try:
-                self._await_save()
-            finally:
-                # After Ctrl-C too, the caller's tensors are still being read until then.
-                futures.wait([future])
-        return future
-
-    def _let_save_end(self) -> None:
-        if self._in_flight:
-            futures.wait([self._in_flight])
-
-    def _await_save(self) -> None:
-        """Wait for the save in flight, and raise its failure, once."""
-        if future := self._in_flight:
-            error = future.exception()
-            self._in_flight = None
-            if error:
-                raise error
-
+    @postponed()
     def restore(self, state: Any, ref: str | Checkpoint | None = None) -> Checkpoint | None:
-        """Load the latest checkpoint, or `ref`, into the objects of `state`.
+        """Load a checkpoint into the live objects of `state`, and replace its plain values.
 
-        Its plain values are replaced. The result is None only if the run has no checkpoint.
+        What is logged afterwards replaces what this run had logged past that checkpoint.
+
+        Args:
+            state: Shaped like what was saved. Entries that it leaves out are not read.
+            ref: A reference, to any run, or a `Checkpoint`. By default this run's latest.
+
+        Returns:
+            The checkpoint that was loaded; None if no `ref` was given and the run has none.
+
+        Raises:
+            MismatchError: The checkpoint does not fit the state, which is unchanged.
+            CorruptError: It is damaged. The message names the newest that is usable.
+            NotFoundError: No checkpoint matches `ref`.
+            ConflictError: The run is closed.
         """
-        with self._lock:
-            self._check_open()
-            self._let_save_end()
-            if checkpoint := self._restore(state, None if ref is None else ref_text(ref)):
-                self._resumed_from(checkpoint)
-            return checkpoint
+        self._owned.check_open()
+        return self._owned.restore(state, None if ref is None else ref_text(ref))
 
-    def _restore(self, state: Any, ref: str | None) -> Checkpoint | None:
-        from tensorkeep.api.restoring import restore
-
-        return restore(self._direct, self._started.target, state, ref)
-
-    def _resumed_from(self, checkpoint: Checkpoint) -> None:
-        if not self._leads or (checkpoint.project, checkpoint.run) != (self.project, self.name):
-            return
-        self._vault.database.retried(lambda: self._recorder.restored(checkpoint))
-        self._vault.changed(lambda tx: runs.note_restore(tx, self._started.token, checkpoint.step))
-
+    @detached
     def attach_samples(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
-        """Store a copy of an HDF5 file with the run. It is durable when this returns."""
-        from tensorkeep.api.attachments import draft_of
+        """Store a copy of an HDF5 file with the run. It is durable when this returns.
 
-        self._check_open()
-        label = self._started.label(None if step is None else check_step(step), {}, Path(path).name)
-        writing.save(self._vault, draft_of(Path(path)), label, self._destination)
+        Args:
+            path: The file, which must not be written to meanwhile.
+            step: The step that it belongs to, if any.
 
-    def close(self) -> None:
-        """Wait for the saves and the pruning, and write the last metrics."""
-        self._close("finished")
+        Raises:
+            NotFoundError: There is no such file.
+            InvalidInputError: It is not an HDF5 file that can be read.
+            ConflictError: The file changed, or the run is closed.
+        """
+        owned, file = self._owned, Path(path)
+        owned.check_open()
+        label = owned.handle.label(None if step is None else check_step(step), {}, file.name)
+        owned.backend.bytes.save(owned.handle, draft_of(file), label, None)
 
-    def _close(self, status: RunStatus) -> None:
-        if os.getpid() != self._process:
-            return
-        with self._lock:
-            if self._closed:
-                return
-            if self._in_flight and self._in_flight.exception():
-                status = "failed"
-            self._closed = True
-            _open.discard(self)
-            try:
-                self._end(status)
-            finally:
-                self._await_save()
+    def should_stop(self) -> bool:
+        """Whether one of the signals in `start_run`'s `stop_on` has come. Call it at every step.
 
-    def _end(self, status: RunStatus) -> None:
-        def change(tx: Tx) -> None:
-            if runs.end(tx, self._started.run_id, self._started.token, status):
-                messages.leave(tx, self._started.run_id, "ended", status=status)
+        With `distributed=True` every rank calls it, and all get the same answer, whichever of them
+        got the signal. It never waits for a save. It may still be called after `close`.
 
-        self._saver.stop()
-        self._team.close()
-        self._staging = None
-        self._pruner.stop()
-        self._ticker.stop()
-        if not self._leads:
-            return
-        self._vault.database.retried(self._recorder.flush)
-        self._vault.changed(change)
-        self._direct.mirror.finish(self._started.run_id)
+        Returns:
+            True from the first signal on. Save then, and leave the loop.
+
+        Raises:
+            UnavailableError: Another rank has died, or has closed the run.
+
+        Example:
+            with registry.start_run("detector", resume=True, stop_on=[signal.SIGTERM]) as run:
+                for step in range(1, 1001):
+                    train_step()
+                    if run.should_stop():
+                        run.save(model, step=step)
+                        break
+        """
+        return self._owned.should_stop()
+
+    def close(self, status: Literal["finished", "failed", "interrupted"] | None = None) -> None:
+        """Wait for the saves and the pruning, write the last metrics, and end the run.
+
+        Closing it again does nothing.
+
+        Args:
+            status: How it ended. By default `interrupted` if it was asked to stop, else `finished`.
+                A signal that came after `should_stop` last said False does not count.
+
+        Raises:
+            InvalidInputError: `status` is none of those three. The run stays open.
+            TensorkeepError: The last save failed. The run's status is then `failed`.
+        """
+        if status not in (None, "finished", "failed", "interrupted"):
+            raise InvalidInputError(
+                f'`status` is "finished", "failed", "interrupted" or None; got {status!r:.80}.'
+            )
+        self._owned.close(status or self._owned.status_after(None))
 
     def __enter__(self) -> Self:
         return self
 
+    @postponed()
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is None or not _is_failure(error):
-            self.close()
-            return
         try:
-            self._close("failed")
+            self._owned.close(self._owned.status_after(error))
         except TensorkeepError as also:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                raise
             # The error that ended the block is the one to raise; this one goes with it.
             if str(also) != str(error):
-                error.add_note(f"Closing run {self._started.target} failed too: {also}")
+                error.add_note(f"Closing run {self._owned.target} failed too: {also}")
                 log.error("%s", also)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ConflictError(
-                f"Run {self._started.target} is closed. start_run(..., resume=True) continues it."
-            )
-        if os.getpid() != self._process:
-            raise ConflictError(
-                f"Run {self._started.target} belongs to the process that started it, not to this "
-                "forked one. Log and save from there."
-            )
 
-    def _check_owner(self) -> None:
-        with self._vault.read() as tx:
-            runs.check_owner(tx, self._started.run_id, self._started.token)
-
-    def _tick(self) -> None:
-        if time.monotonic() - self._beat > lifetime() / 5:
-            with self._vault.database.write() as tx:
-                runs.heartbeat(tx, self._started.run_id, self._started.token)
-            self._beat = time.monotonic()
-        if self._recorder.flush():
-            self._direct.mirror.wake()
-
-    def _prune(self) -> None:
-        warnings = prune.routine(self._vault, self._started.target, self._direct.mirror.registered)
-        for warning in warnings:
-            # The figures after the colon change from save to save; the warning is the same.
-            if (gist := warning.partition(":")[0]) not in self._warned:
-                self._warned.add(gist)
-                log.warning("%s", warning)
-
-
-def _is_failure(error: BaseException | None) -> bool:
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
-
-
-def flush_own(run: object) -> None:
-    """Write what this process has logged to a run, so that it can read it back at once."""
-    for each in list(_open):
-        if each._started.target == run and each._process == os.getpid():
-            each._recorder.flush()
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    crashed = _is_failure(error)
-    for run in list(_open):
-        try:
-            run._close("failed" if crashed else "finished")
-        except TensorkeepError as error:
-            log.error("Run %s did not close cleanly: %s", run._started.target, error)
+def owned_run_of(run: Run) -> OwnedRun:
+    """For the integrations. It is not public."""
+    return run._owned  # noqa: SLF001

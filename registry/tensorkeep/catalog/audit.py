@@ -9,16 +9,15 @@ from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import events
 from tensorkeep.records import Checkpoint, Event, moment
 from tensorkeep.refs import Target
-from tensorkeep.settings import actor
 
 
 def add(tx: Tx, action: str, target: Target | None, reason: str) -> None:
     row = {"action": action, "target": str(target or ""), "reason": reason}
-    tx.execute(events.insert().values(**row, time=tx.now, actor=actor()))
+    tx.execute(events.insert().values(**row, time=tx.now, actor=tx.actor.name))
 
 
 def add_all(tx: Tx, action: str, reasons: Iterable[tuple[Checkpoint, str]]) -> None:
-    common = {"time": tx.now, "actor": actor(), "action": action}
+    common = {"time": tx.now, "actor": tx.actor.name, "action": action}
     rows = [
         {"target": f"{c.project}/{c.run}", "step": c.step, "checkpoint_id": c.id, "reason": reason}
         | common
@@ -28,7 +27,7 @@ def add_all(tx: Tx, action: str, reasons: Iterable[tuple[Checkpoint, str]]) -> N
 
 
 def concerns(column: sa.Column[str], target: Target | None) -> sa.ColumnElement[bool]:
-    """For a column of targets: a run's and its project's, or all within a project."""
+    """A filter on a column of targets: a run and its project, or a project and all its runs."""
     if target is None:
         return sa.true()
     if target.run:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx, batches
-from tensorkeep.catalog.tables import blobs, condemned, job_pins, packs, refs
+from tensorkeep.catalog.tables import blobs, checkpoints, condemned, job_pins, packs, refs, runs
 from tensorkeep.store.packs import Blob, Pack
 
 _LOCATION = sa.select(*(column for column in blobs.c if column.name != "damaged"))
@@ -15,6 +15,8 @@ _IS_BASE = sa.exists().where(_deltas.c.base == blobs.c.id)
 
 
 class PackUse(NamedTuple):
+    """A pack, with the bytes of its blobs that are still needed (`live`) and of the others."""
+
     name: str
     size: int
     live: int
@@ -27,27 +29,40 @@ def _row(blob: Blob) -> dict[str, Any]:
     return dict(zip(blobs.c.keys(), (*blob, False), strict=True))
 
 
+_BY_IDS = _LOCATION.where(blobs.c.id.in_(sa.bindparam("ids", expanding=True)))
+
+
 def find(tx: Tx, ids: Iterable[str], *conditions: Any) -> dict[str, Blob]:
-    return {
-        row.id: Blob(*row)
-        for batch in batches(ids)
-        for row in tx.rows(_LOCATION.where(blobs.c.id.in_(batch), *conditions))
-    }
+    query = _BY_IDS.where(*conditions) if conditions else _BY_IDS
+    return {row.id: Blob(*row) for batch in batches(ids) for row in tx.rows(query, ids=batch)}
 
 
 def locate(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
-    """These blobs and their bases."""
+    """Where these blobs and their bases lie."""
     found = find(tx, ids)
     return found | find(tx, {blob.base for blob in found.values() if blob.base})
 
 
-def sound_and_raw(tx: Tx, ids: Iterable[str]) -> dict[str, Blob]:
-    """Those that a save may reuse, or a delta may have as its base."""
-    # Given `base IS NULL`, SQLite would walk that index through nearly every blob.
-    return {i: blob for i, blob in find(tx, ids, ~blobs.c.damaged).items() if blob.base is None}
+def sound_and_raw(tx: Tx, ids: Iterable[str], project: str | None = None) -> dict[str, Blob]:
+    """Those that are undamaged and no delta: a save may reuse them, and a delta build on them.
+
+    With `project`, only those that one of its checkpoints holds.
+    """
+    found = find(tx, ids, ~blobs.c.damaged, *([] if project is None else [held_by(project)]))
+    # `base` is tested here: in SQL, SQLite would use its index and walk nearly every blob.
+    return {i: blob for i, blob in found.items() if blob.base is None}
+
+
+def held_by(project: str) -> sa.Exists:
+    """A condition for `find`: a checkpoint of that project holds the blob."""
+    its_project = sa.select(runs.c.project).join_from(checkpoints, runs)
+    its_project = its_project.where(checkpoints.c.id == refs.c.checkpoint_id).correlate(refs)
+    # As a subquery, so that the search starts at the blob and not at the project's checkpoints.
+    return sa.exists().where(refs.c.blob_id == blobs.c.id, its_project.scalar_subquery() == project)
 
 
 def bases(tx: Tx, ids: Iterable[str]) -> set[str]:
+    """Those of the blobs that are the base of a delta."""
     return set(find(tx, ids, _IS_BASE))
 
 
@@ -93,7 +108,7 @@ def swap(tx: Tx, old: Blob, new: Blob) -> bool:
 
 
 def set_damaged(tx: Tx, blob: Blob, value: bool) -> bool:
-    """False if the blob has moved, so that the finding is about a copy that no longer counts."""
+    """Flag a blob, or clear the flag. False if it has moved, so this copy no longer counts."""
     return tx.execute(blobs.update().where(_unchanged(blob)).values(damaged=value)) > 0
 
 
@@ -104,13 +119,8 @@ def drop_unreachable(tx: Tx, candidates: Iterable[str] | None) -> set[str]:
         ~sa.exists().where(job_pins.c.blob_id == blobs.c.id),
         ~_IS_BASE,
     )
-    if candidates is None:
-        rows = list(tx.rows(unreachable))
-    else:
-        queries = (unreachable.where(blobs.c.id.in_(batch)) for batch in batches(candidates))
-        rows = [row for query in queries for row in tx.rows(query)]
-    for batch in batches(row.id for row in rows):
-        tx.execute(blobs.delete().where(blobs.c.id.in_(batch)))
+    rows = list(tx.among(unreachable, blobs.c.id, candidates))
+    tx.delete(blobs.c.id, (row.id for row in rows))
     released = {row.base for row in rows if row.base}
     return {row.pack for row in rows} | (drop_unreachable(tx, released) if released else set())
 
@@ -118,14 +128,9 @@ def drop_unreachable(tx: Tx, candidates: Iterable[str] | None) -> set[str]:
 def pack_use(tx: Tx, names: Iterable[str] | None = None) -> list[PackUse]:
     total = sa.func.coalesce(sa.func.sum(blobs.c.stored), 0)
     live = sa.select(total).where(blobs.c.pack == packs.c.name).scalar_subquery()
-    query = sa.select(packs, live.label("live"))
-    queries = (
-        [query] if names is None else [query.where(packs.c.name.in_(b)) for b in batches(names)]
-    )
     return [
         PackUse(r.name, r.size, int(r.live), r.payload - int(r.live), r.verified, r.bad_index)
-        for each in queries
-        for r in tx.rows(each)
+        for r in tx.among(sa.select(packs, live.label("live")), packs.c.name, names)
     ]
 
 
@@ -133,13 +138,13 @@ def condemn_empty(tx: Tx, names: Iterable[str] | None) -> list[PackUse]:
     """Condemn those of the packs that hold no blob, and return the others."""
     use = pack_use(tx, names)
     empty = [pack.name for pack in use if not pack.live]
-    for batch in batches(empty):
-        tx.execute(packs.delete().where(packs.c.name.in_(batch)))
+    tx.delete(packs.c.name, empty)
     condemn(tx, empty)
     return [pack for pack in use if pack.live]
 
 
 def condemn(tx: Tx, names: Collection[str]) -> None:
+    """List files for unlinking, which happens after the commit."""
     if names:
         tx.advance()
         tx.many(tx.upsert(condemned).on_conflict_do_nothing(), [{"name": name} for name in names])
@@ -150,8 +155,8 @@ def condemned_files(tx: Tx) -> list[str]:
 
 
 def forget_files(tx: Tx, names: Iterable[str]) -> None:
-    for batch in batches(names):
-        tx.execute(condemned.delete().where(condemned.c.name.in_(batch)))
+    """Take files that have been unlinked off the list."""
+    tx.delete(condemned.c.name, names)
 
 
 def set_verified(tx: Tx, name: str, *, bad_index: bool) -> None:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from tensorkeep.catalog import marks
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.runs import within
-from tensorkeep.catalog.tables import checkpoints, refs, runs
+from tensorkeep.catalog.tables import attempts, checkpoints, refs, runs
 from tensorkeep.records import Attachment, Checkpoint, moment
 from tensorkeep.refs import Target
 from tensorkeep.store.manifest import Manifest
@@ -31,13 +31,23 @@ _ROWS = sa.select(
     *(_c.id, runs.c.project, runs.c.name, _c.step, _c.metrics, _c.size, _c.created, _c.pinned),
     *(_c.slimmed, _c.trashed, _c.optimizer_size, _c.run_id, _c.mirrored, _c.registered),
 ).join_from(checkpoints, runs)
+_NEWEST = (
+    _ROWS.where(_c.run_id == sa.bindparam("run"), _IS_CHECKPOINT, ~_c.trashed)
+    .order_by(*(column.desc() for column in _ORDER))
+    .limit(1)
+)
+_RANKS_PER_ATTEMPT = 1 << 40
+_ATTEMPTS_AND_TOP_RANK = sa.select(
+    sa.select(sa.func.count()).where(attempts.c.run_id == sa.bindparam("run")).scalar_subquery(),
+    sa.select(sa.func.coalesce(sa.func.max(_c.rank), 0))
+    .where(_c.run_id == sa.bindparam("run"))
+    .scalar_subquery(),
+)
 
 
 def _row(fields: Any) -> Row:
-    *start, size, created, pinned, slimmed, trashed, optimizer, run_id, mirrored, registered = (
-        fields
-    )
-    id_, project, run, step, metrics = start
+    id_, project, run, step, metrics, size, created, *state = fields
+    pinned, slimmed, trashed, optimizer, run_id, mirrored, registered = state
     size -= optimizer if slimmed else 0
     checkpoint = Checkpoint(
         id_, project, run, step or 0, metrics, size, moment(created), pinned, slimmed, trashed
@@ -46,9 +56,8 @@ def _row(fields: Any) -> Row:
 
 
 def by_ids(tx: Tx, ids: Iterable[str]) -> dict[str, Row]:
-    """In the trash or not, and attached samples too."""
-    queries = (_ROWS.where(_c.id.in_(batch)) for batch in batches(ids))
-    return {row.id: _row(row) for query in queries for row in tx.rows(query)}
+    """The rows with these ids, including those in the trash and attached samples."""
+    return {row.id: _row(row) for row in tx.among(_ROWS, _c.id, ids)}
 
 
 def by_id(tx: Tx, checkpoint_id: str) -> Row | None:
@@ -56,16 +65,13 @@ def by_id(tx: Tx, checkpoint_id: str) -> Row | None:
 
 
 def live(tx: Tx, target: Target | None) -> list[Row]:
-    """Oldest first within each run, without the trash."""
+    """The checkpoints outside the trash, oldest first within each run."""
     query = _ROWS.where(within(target), _IS_CHECKPOINT, ~_c.trashed)
     return [_row(row) for row in tx.rows(query.order_by(_c.run_id, *_ORDER))]
 
 
 def newest(tx: Tx, run_id: int, step: int | None = None) -> Checkpoint | None:
-    query = _ROWS.where(_c.run_id == run_id, _IS_CHECKPOINT, ~_c.trashed)
-    if step is not None:
-        query = query.where(_c.step == step)
-    row = tx.first(query.order_by(*(column.desc() for column in _ORDER)).limit(1))
+    row = tx.first(_NEWEST if step is None else _NEWEST.where(_c.step == step), run=run_id)
     return _row(row).checkpoint if row else None
 
 
@@ -94,9 +100,20 @@ def backfill_rank(tx: Tx, run_id: int, step: int) -> int | None:
     return rank
 
 
+def _next_rank(tx: Tx, run_id: int) -> int:
+    """The generation, raised so that it follows the run's checkpoints in every registry.
+
+    Each attempt has ranks of its own. Otherwise a run that is resumed in a younger registry would
+    save below the checkpoints that were copied there, or that are still to come.
+    """
+    count, top = tx.first(_ATTEMPTS_AND_TOP_RANK, run=run_id)
+    rank: int = max(count - 1, top // _RANKS_PER_ATTEMPT) * _RANKS_PER_ATTEMPT + tx.advance()
+    return rank if rank > top else rank + _RANKS_PER_ATTEMPT
+
+
 def add(tx: Tx, manifest: Manifest, run_id: int, rank: int | None = None) -> None:
     """Commit a manifest whose blobs all have rows."""
-    rank = rank or tx.advance()
+    rank = rank or _next_rank(tx, run_id)
     insert(tx, manifest, run_id, rank, tx.advance())
     refer(tx, manifest)
     marks.add(tx, [manifest.id], f"{marks.SAVED}-{rank}")
@@ -126,6 +143,7 @@ def insert(tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int) 
 
 
 def refer(tx: Tx, manifest: Manifest) -> None:
+    """Record the blobs that a checkpoint needs, which keeps them from being freed."""
     # A blob that both the weights and the optimizer hold must survive slimming.
     needed = {blob.id for blob in manifest.blobs if not blob.optimizer}
     rows = [
@@ -143,17 +161,9 @@ def update(tx: Tx, ids: Iterable[str], **values: Any) -> None:
 def holding(tx: Tx, blob_ids: Iterable[str]) -> set[str]:
     """The ids of the checkpoints that refer to any of these blobs."""
     query = sa.select(refs.c.checkpoint_id).distinct()
-    return {
-        checkpoint_id
-        for batch in batches(blob_ids)
-        for checkpoint_id in tx.scalars(query.where(refs.c.blob_id.in_(batch)))
-    }
+    return {checkpoint_id for (checkpoint_id,) in tx.among(query, refs.c.blob_id, blob_ids)}
 
 
 def blobs_of(tx: Tx, ids: Iterable[str]) -> set[str]:
     query = sa.select(refs.c.blob_id).distinct()
-    return {
-        blob_id
-        for batch in batches(ids)
-        for blob_id in tx.scalars(query.where(refs.c.checkpoint_id.in_(batch)))
-    }
+    return {blob_id for (blob_id,) in tx.among(query, refs.c.checkpoint_id, ids)}

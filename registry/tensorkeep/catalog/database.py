@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -16,7 +17,9 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, OperationalErr
 
 from tensorkeep.catalog import postgres, tables
 from tensorkeep.errors import CorruptError, InvalidInputError, UnavailableError
-from tensorkeep.settings import without_secrets
+from tensorkeep.settings import Actor, this_actor, without_secrets
+from tensorkeep.signals import Until, postpone_during_forks, postponed
+from tensorkeep.tasks import check_abandoned
 
 T = TypeVar("T")
 Mode = Literal["read", "write", "gate"]
@@ -40,6 +43,7 @@ os.register_at_fork(
     after_in_parent=lambda: _sqlite_lock.release(),
     after_in_child=_after_fork_in_child,
 )
+postpone_during_forks()
 
 
 class DisconnectedError(UnavailableError):
@@ -55,10 +59,17 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
 class Tx:
     """A transaction. Layers above the catalog only pass it on."""
 
-    def __init__(self, connection: sa.Connection) -> None:
-        self.connection = connection
+    def __init__(self, connection: sa.Connection, label: str) -> None:
+        self.connection, self.label = connection, label
         self.sqlite = connection.dialect.name == "sqlite"
         self.advanced: int | None = None
+        self.messaged: set[int] = set()
+        """The runs that it has left messages for, in MLflow's outbox."""
+
+    @cached_property
+    def actor(self) -> Actor:
+        """This process, unless the repository has set another."""
+        return this_actor()
 
     @cached_property
     def now(self) -> float:
@@ -68,7 +79,10 @@ class Tx:
         return float(self.scalar(sa.select(sa.extract("epoch", sa.func.clock_timestamp()))))
 
     def advance(self) -> int:
-        """Make this a change that the store must hear of, and return its generation."""
+        """Raise the catalog's generation, once per transaction, and return it.
+
+        The store learns of it after the commit, and then refuses any backup from before.
+        """
         if self.advanced is None:
             column = tables.registry.c.generation
             self.execute(tables.registry.update().values(generation=column + 1))
@@ -76,18 +90,32 @@ class Tx:
         return self.advanced
 
     def execute(self, statement: sa.Executable) -> int:
-        """The number of rows changed."""
+        """Returns the number of rows changed."""
         return self.connection.execute(statement).rowcount
 
     def many(self, statement: sa.Executable, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
             self.connection.execute(statement, rows)
 
-    def rows(self, statement: sa.Executable) -> Sequence[Any]:
-        return self.connection.execute(statement).all()
+    def rows(self, statement: sa.Executable, **parameters: Any) -> Sequence[Any]:
+        """All result rows. `parameters` let a statement be built once, which is the slow part."""
+        return self.connection.execute(statement, parameters).all()
 
-    def first(self, statement: sa.Executable) -> Any:
-        return self.connection.execute(statement).first()
+    def among(self, query: Any, column: sa.Column[str], ids: Iterable[str] | None) -> Iterator[Any]:
+        """The query's rows whose `column` is one of any number of `ids`; all rows for None."""
+        if ids is None:
+            yield from self.rows(query)
+            return
+        for batch in batches(ids):
+            yield from self.rows(query.where(column.in_(batch)))
+
+    def delete(self, column: sa.Column[str], ids: Iterable[str]) -> None:
+        """Delete the rows whose `column` is one of any number of `ids`."""
+        for batch in batches(ids):
+            self.execute(column.table.delete().where(column.in_(batch)))
+
+    def first(self, statement: sa.Executable, **parameters: Any) -> Any:
+        return self.connection.execute(statement, parameters).first()
 
     def scalar(self, statement: sa.Executable) -> Any:
         return self.connection.execute(statement).scalar()
@@ -106,9 +134,14 @@ class Database:
         self.path = location if isinstance(location, Path) else None
         self.label = without_secrets(str(location))
         self._reached = False
+        # mode=rw never creates the file, and falls back to reading in a read-only folder.
         self._engine = (
-            _sqlite(location) if isinstance(location, Path) else postgres.engine(location)
+            sqlite_engine(f"{location.as_uri()}?mode=rw")
+            if isinstance(location, Path)
+            else postgres.engine(location)
         )
+        self.stand_in: Callable[[Mode], sa.Engine | None] | None = None
+        """Asked before each transaction. It may refuse it, or name another engine to run it."""
 
     def touch(self) -> None:
         """Make the SQLite file, empty, if there is none."""
@@ -118,21 +151,22 @@ class Database:
                 self.path.touch()
 
     def read(self) -> AbstractContextManager[Tx]:
-        """One consistent view."""
+        """A read-only transaction with one consistent view."""
         return self._transaction("read")
 
     def write(self) -> AbstractContextManager[Tx]:
-        """For what adds and drops no reference: metrics, heartbeats and renewals."""
+        """A transaction that adds and drops no reference to a blob: metrics and renewals."""
         return self._transaction("write")
 
     def gate(self) -> AbstractContextManager[Tx]:
-        """One at a time across all processes. No store I/O may happen inside it."""
+        """A transaction that runs alone across all processes. It must not touch the store."""
         return self._transaction("gate")
 
     def retried(self, action: Callable[[], T]) -> T:
         """Ride out a restart of the server. `action` must be safe to repeat after it committed."""
         deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.1
         while True:
+            check_abandoned()
             try:
                 return action()
             except DisconnectedError:
@@ -141,13 +175,26 @@ class Database:
                 time.sleep(pause)
                 pause = min(pause * 2, 2)
 
+    def run(self, begin: Callable[[], AbstractContextManager[Tx]], action: Callable[[Tx], T]) -> T:
+        """Call `action` in the transaction that `begin` opens, `retried` as a whole."""
+
+        def attempt() -> T:
+            with begin() as tx:
+                return action(tx)
+
+        return self.retried(attempt)
+
     @contextmanager
     def _transaction(self, mode: Mode) -> Iterator[Tx]:
         try:
-            with _sqlite_lock if self.path else nullcontext(), self._engine.connect() as connection:
+            with (
+                postponed(Until.END),
+                _sqlite_lock if self.path else nullcontext(),
+                ((self.stand_in and self.stand_in(mode)) or self._engine).connect() as connection,
+            ):
                 self._reached = True
                 self._begin(connection, mode)
-                yield Tx(connection)
+                yield Tx(connection, self.label)
                 connection.commit()
         except IntegrityError:
             raise
@@ -156,7 +203,7 @@ class Database:
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
         if self.path:
-            # In KiB, and taken only as needed. The default holds no large catalog's indexes.
+            # 256 MiB, allocated as needed. A large catalog's indexes do not fit the default cache.
             connection.exec_driver_sql("PRAGMA cache_size=-262144")
             if mode != "read":
                 # EXTRA also syncs the folder after the journal is deleted, which is the commit.
@@ -180,21 +227,23 @@ class Database:
             )
         if isinstance(error, DataError):
             return InvalidInputError(f"The catalog cannot hold a value that was given: {cause}.")
-        passing = error.connection_invalidated or isinstance(error, OperationalError)
-        return (DisconnectedError if passing else UnavailableError)(
+        transient = error.connection_invalidated or isinstance(error, OperationalError)
+        return (DisconnectedError if transient else UnavailableError)(
             f"Cannot use the catalog {self.label}: {cause}. "
             "Check the URL, the account's rights and that the server is running."
         )
 
 
-def _sqlite(path: Path) -> sa.Engine:
+def sqlite_engine(uri: str, *, keep_open: bool = False) -> sa.Engine:
+    """`keep_open` makes a database in memory last as long as the engine."""
+
     def connect() -> sqlite3.Connection:
-        # mode=rw never creates the file, and falls back to reading in a read-only folder.
-        return sqlite3.connect(
-            f"{path.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS, isolation_level=None
-        )
+        return sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
 
     # No pool: a connection that stayed open would not notice the file being replaced.
-    return sa.create_engine(
+    engine = sa.create_engine(
         "sqlite://", creator=connect, poolclass=sa.NullPool, hide_parameters=True
     )
+    if keep_open:
+        weakref.finalize(engine, sqlite3.connect(uri, uri=True, check_same_thread=False).close)
+    return engine

@@ -29,13 +29,14 @@ def record(
         "details": (before.details if before else {}) | dict(details or {}),
     }
     insert = evaluations.insert().values(checkpoint_id=saved.id, name=name, time=tx.now)
-    tx.execute(insert.values(**merged, error=error))
+    tx.execute(insert.values(**merged, error=error, copied=before.copied if before else None))
     if metrics:
         checkpoints.update(tx, [saved.id], metrics=saved.metrics | dict(metrics))
         messages.leave(tx, row.run_id, "recorded", saved.id, step=saved.step, metrics=dict(metrics))
 
 
 def of(tx: Tx, checkpoint_id: str) -> list[Evaluation]:
+    """A checkpoint's evaluations, followed by those that a watcher is working on."""
     query = sa.select(evaluations).where(evaluations.c.checkpoint_id == checkpoint_id)
     ended = [
         Evaluation(
@@ -58,5 +59,6 @@ def unscored(tx: Tx, run_id: int, name: str) -> list[str]:
 
 
 def awaited(tx: Tx) -> set[str]:
+    """The ids of the checkpoints that a live watcher has yet to score."""
     watched = {(int(each.subject), each.note or "") for each in holds.live(tx, "watcher")}
     return {each for run_id, name in watched for each in unscored(tx, run_id, name)}

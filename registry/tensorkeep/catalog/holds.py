@@ -1,4 +1,4 @@
-"""What lasts only while its holder renews it: jobs, leases, watchers, claims and locks."""
+"""Holds, which expire unless their holder renews them: jobs, leases, watchers, claims, locks."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Literal
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.liveness import is_live, term
 from tensorkeep.catalog.tables import holds
-from tensorkeep.settings import has_exited, lifetime, this_process
 
 Kind = Literal["job", "lease", "watcher", "claim", "lock"]
 
@@ -26,14 +26,14 @@ class Hold:
 
 def add(tx: Tx, hold_id: str, kind: Kind, subject: str, note: str | None = None) -> None:
     row = {"id": hold_id, "kind": kind, "subject": subject, "note": note}
-    insert = tx.upsert(holds).values(**row, process=this_process(), expires=tx.now + lifetime())
+    insert = tx.upsert(holds).values(**row, **term(tx))
     tx.execute(insert.on_conflict_do_nothing())
 
 
 def renew(tx: Tx, hold_id: str) -> bool:
-    """False if it was dropped in the meantime."""
+    """Extend a hold. Returns False if it was dropped in the meantime."""
     expiry = holds.update().where(holds.c.id == hold_id)
-    return tx.execute(expiry.values(expires=tx.now + lifetime(), process=this_process())) > 0
+    return tx.execute(expiry.values(**term(tx))) > 0
 
 
 def drop(tx: Tx, ids: Collection[str]) -> int:
@@ -44,10 +44,7 @@ def find(tx: Tx, kind: Kind, subject: str | None = None) -> list[Hold]:
     query = sa.select(holds).where(holds.c.kind == kind)
     if subject is not None:
         query = query.where(holds.c.subject == subject)
-    return [
-        Hold(r.id, r.kind, r.subject, r.note, r.expires > tx.now and not has_exited(r.process))
-        for r in tx.rows(query)
-    ]
+    return [Hold(r.id, r.kind, r.subject, r.note, is_live(tx, r)) for r in tx.rows(query)]
 
 
 def live(tx: Tx, kind: Kind, subject: str | None = None) -> list[Hold]:

@@ -4,27 +4,20 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import holds
+from tensorkeep.catalog import holds, tables
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import dead_jobs, job_pins
-from tensorkeep.errors import UnavailableError
+from tensorkeep.store.draft import JobExpiredError
 
 _REMEMBERED_SECONDS = 90 * 24 * 3600
 
 
-class JobExpiredError(UnavailableError):
-    def __init__(self) -> None:
-        super().__init__(
-            "A write stalled for so long that it was given up as dead, and it committed nothing. "
-            "Try it again."
-        )
-
-
-def start(tx: Tx, job: str, purpose: str) -> None:
+def start(tx: Tx, job: str, purpose: str, project: str | None = None) -> None:
+    """`project` is given for the job of a server's client, which must name it to use the job."""
     # Repeated after a lost connection, this must not reopen a job that has expired meanwhile.
     if is_dead(tx, job):
         raise JobExpiredError
-    holds.add(tx, job, "job", purpose)
+    holds.add(tx, job, "job", purpose, project)
 
 
 def pin(tx: Tx, job: str, blob_ids: Collection[str]) -> None:
@@ -34,7 +27,19 @@ def pin(tx: Tx, job: str, blob_ids: Collection[str]) -> None:
     tx.many(tx.upsert(job_pins).on_conflict_do_nothing(), rows)
 
 
+def of_project(tx: Tx, project: str, ids: Collection[str]) -> set[str]:
+    """Those of the jobs that are open, and that a server has opened for that project."""
+    c = tables.holds.c
+    theirs = sa.select(c.id).where(c.kind == "job", c.note == project)
+    return {job for (job,) in tx.among(theirs, c.id, ids)}
+
+
+def pinned(tx: Tx, ids: Collection[str]) -> set[str]:
+    return {blob for (blob,) in tx.among(sa.select(job_pins.c.blob_id), job_pins.c.job_id, ids)}
+
+
 def _end(tx: Tx, job: str) -> bool:
+    """Drop the job's pins and its hold. Returns whether it was still open."""
     tx.execute(job_pins.delete().where(job_pins.c.job_id == job))
     return holds.drop(tx, [job]) > 0
 
@@ -61,6 +66,7 @@ def stalled(tx: Tx) -> list[str]:
 
 
 def expire(tx: Tx) -> list[str]:
+    """Close the stalled jobs for good, and return their ids."""
     closed = [job for job in stalled(tx) if abandon(tx, job)]
     if closed:
         # Their files are about to go, so no copy of this catalog may still let them commit.
@@ -75,6 +81,7 @@ def bury(tx: Tx, ids: Collection[str]) -> None:
 
 
 def dead(tx: Tx) -> set[str]:
+    """The jobs that were closed without a commit."""
     return set(tx.scalars(sa.select(dead_jobs.c.id)))
 
 

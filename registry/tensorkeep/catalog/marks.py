@@ -1,11 +1,11 @@
-"""The marks that the store has, or is owed. A transaction adds them; they are written after it."""
+"""The catalog's list of marks. A transaction adds them, and the store gets them after it."""
 
 from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx, batches
-from tensorkeep.catalog.tables import marks
+from tensorkeep.catalog.tables import marks, tombstones
 from tensorkeep.store.layout import Mark
 
 SAVED = "saved"
@@ -15,9 +15,13 @@ PINNED, UNPINNED = "pinned", "unpinned"
 SHED = "shed"
 """The optimizer state is gone for good."""
 FREED = "freed"
-"""The tombstone, which is the only mark that stays."""
+"""The tombstone. It replaces a freed checkpoint's other marks, and stays for good."""
 
 _MARKS = sa.select(marks.c.checkpoint_id, marks.c.generation, marks.c.event)
+_IS_MARKER = marks.c.event.startswith(SAVED)
+_OWED = sa.select(marks.c.checkpoint_id, marks.c.manifest).where(
+    marks.c.written == sa.false(), marks.c.manifest.is_not(None)
+)
 
 
 def add(tx: Tx, checkpoint_ids: Iterable[str], event: str) -> None:
@@ -25,12 +29,23 @@ def add(tx: Tx, checkpoint_ids: Iterable[str], event: str) -> None:
 
 
 def insert(tx: Tx, found: Iterable[Mark], *, written: bool) -> None:
-    rows = [dict(zip(marks.c.keys(), (*mark, written), strict=True)) for mark in found]
+    rows = [dict(zip(marks.c.keys(), (*mark, written, None), strict=True)) for mark in found]
     tx.many(tx.upsert(marks).on_conflict_do_nothing(), rows)
 
 
+def owe_manifest(tx: Tx, checkpoint_id: str, manifest: bytes) -> None:
+    """Have the manifest written to the store just before the checkpoint's commit marker."""
+    marker = marks.update().where(marks.c.checkpoint_id == checkpoint_id, _IS_MARKER)
+    tx.execute(marker.values(manifest=manifest))
+
+
+def owed_manifests(tx: Tx) -> dict[str, bytes]:
+    return {row.checkpoint_id: row.manifest for row in tx.rows(_OWED)}
+
+
 def unwritten(tx: Tx) -> list[Mark]:
-    query = _MARKS.where(marks.c.written == sa.false()).order_by(marks.c.generation)
+    """In the order to write them: a checkpoint that arrives slimmed or pinned has several."""
+    query = _MARKS.where(marks.c.written == sa.false()).order_by(marks.c.generation, _IS_MARKER)
     return [Mark(*row) for row in tx.rows(query)]
 
 
@@ -42,13 +57,28 @@ def every(tx: Tx) -> list[Mark]:
     return [Mark(*row) for row in tx.rows(_MARKS)]
 
 
+def has(tx: Tx, checkpoint_id: str, event: str) -> bool:
+    theirs = _MARKS.where(marks.c.checkpoint_id == checkpoint_id, marks.c.event == event)
+    return tx.first(theirs.limit(1)) is not None
+
+
 def set_written(tx: Tx, written: Collection[Mark]) -> None:
-    """A tombstone that the store has needs no row any more."""
+    """Note that the store has these marks. The row of a tombstone is then deleted."""
     which = [column == sa.bindparam(f"its_{column.name}") for column in marks.primary_key]
     names = [f"its_{column.name}" for column in marks.primary_key]
     rows = [dict(zip(names, mark, strict=True)) for mark in written]
     tx.many(marks.delete().where(*which), [row for row in rows if row["its_event"] == FREED])
-    tx.many(marks.update().where(*which).values(written=True), rows)
+    tx.many(marks.update().where(*which).values(written=True, manifest=None), rows)
+
+
+def note_freed(tx: Tx, checkpoint_ids: Iterable[str]) -> None:
+    rows = [{"id": each} for each in checkpoint_ids]
+    tx.many(tx.upsert(tombstones).on_conflict_do_nothing(), rows)
+
+
+def freed(tx: Tx, checkpoint_ids: Iterable[str]) -> set[str]:
+    """Those of the checkpoints that are gone for good."""
+    return {row.id for row in tx.among(sa.select(tombstones), tombstones.c.id, checkpoint_ids)}
 
 
 def take(tx: Tx, checkpoint_ids: Iterable[str]) -> list[Mark]:

@@ -1,4 +1,4 @@
-"""What MLflow has not heard yet, and what the catalog notes of the things that it has."""
+"""Reading what waits to be sent to MLflow, and the catalog's notes on what has been sent."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from tensorkeep.catalog import messages, runs, tables
-from tensorkeep.catalog.database import Tx, batches
-from tensorkeep.catalog.points import POINT
+from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import attempts, checkpoints, chunks, outbox
+from tensorkeep.metrics.chunks import POINT
 
 
 class Message(NamedTuple):
@@ -20,7 +20,7 @@ class Message(NamedTuple):
 
 
 class Unsent(NamedTuple):
-    """The last points of a chunk, which had `through` points when they were read."""
+    """The points of a chunk that MLflow lacks. The chunk had `through` points when it was read."""
 
     metric: str
     segment: int
@@ -29,20 +29,42 @@ class Unsent(NamedTuple):
     points: list[tuple[int, float, float]]
 
 
-class Twin(NamedTuple):
-    """A run's counterpart in MLflow. The defaults are those of a run that has none yet."""
+class MlflowRun(NamedTuple):
+    """A run's counterpart in MLflow. The defaults are those of a run that has none yet.
+
+    The names of the fields are stored, as the keys of the column `mlflow_state`.
+    """
 
     id: str | None = None
     borrowed: bool = False
-    """The caller started it, and is the one to end it."""
+    """Whether it was the caller's active run, which the caller is to end."""
     uri: str | None = None
-    """None for the registry's own MLflow."""
+    """None for the main MLflow, which the registry mirrors to."""
     earlier: tuple[str, ...] = ()
     """Other MLflows that know of checkpoints of this run."""
     running: bool = False
+    registries: tuple[str, ...] = ()
+    """Model Registries separate from their tracking server, which may hold versions of this run."""
+
+    @property
+    def elsewhere(self) -> frozenset[str]:
+        """The URIs that must be asked about its checkpoints, besides the main MLflow."""
+        return frozenset(filter(None, (self.uri, *self.earlier, *self.registries)))
+
+
+class MlflowCheckpoint(NamedTuple):
+    """What the catalog knows of a checkpoint in MLflow."""
+
+    run_id: int
+    run: MlflowRun
+    mirrored: int
+    model_id: str | None
+    registered: str | None
 
 
 class Start(NamedTuple):
+    """What an attempt of a run began with. The first has the `number` 1."""
+
     number: int
     config: dict[Any, Any]
     previous_config: dict[Any, Any] | None
@@ -50,14 +72,12 @@ class Start(NamedTuple):
 
 
 def size(tx: Tx) -> int:
-    """Messages and points."""
+    """The number of messages and points that wait."""
     points = tx.scalar(sa.select(sa.func.sum(chunks.c.unsent)).where(chunks.c.unsent > 0))
     return int(tx.scalar(sa.select(sa.func.count()).select_from(outbox)) + (points or 0))
 
 
-def waiting_runs(tx: Tx, kind: messages.Kind | None = None) -> list[int]:
-    if kind:
-        return tx.scalars(sa.select(outbox.c.run_id).where(outbox.c.kind == kind).distinct())
+def waiting_runs(tx: Tx) -> list[int]:
     with_points = sa.select(chunks.c.run_id).where(chunks.c.unsent > 0)
     return sorted(tx.scalars(sa.union(sa.select(outbox.c.run_id), with_points)))
 
@@ -73,7 +93,7 @@ def drop(tx: Tx, message: Message) -> None:
 
 
 def next_points(tx: Tx, run_id: int, limit: int) -> list[Unsent]:
-    """Whole chunks' worth, until there are `limit` points or no more."""
+    """The run's oldest unsent points, in whole chunks, until there are `limit` or no more."""
     c = chunks.c
     query = sa.select(c.metric, c.segment_id, c.number, c["count"], c.unsent, c.points)
     query = query.where(c.run_id == run_id, c.unsent > 0).order_by(c.segment_id, c.number, c.metric)
@@ -88,7 +108,7 @@ def next_points(tx: Tx, run_id: int, limit: int) -> list[Unsent]:
 
 
 def note_sent(tx: Tx, run_id: int, sent: Iterable[Unsent]) -> None:
-    """Safe while the chunks grow, and safe to repeat."""
+    """Record that MLflow has these points. Safe while the chunks grow, and safe to repeat."""
     c = chunks.c
     for each in sent:
         left = c["count"] - each.through
@@ -99,13 +119,11 @@ def note_sent(tx: Tx, run_id: int, sent: Iterable[Unsent]) -> None:
 
 def logged_at(tx: Tx, run_id: int, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
     """When each of these values was last logged for that step, if it was."""
-    times = {}
+    c, times = chunks.c, {}
     for metric, value in metrics.items():
         start = POINT.pack(step, value, 0)[:-8]
-        query = sa.select(chunks.c.points).where(
-            chunks.c.run_id == run_id, chunks.c.metric == metric
-        )
-        query = query.order_by(chunks.c.segment_id.desc(), chunks.c.number.desc())
+        query = sa.select(c.points).where(c.run_id == run_id, c.metric == metric)
+        query = query.order_by(c.segment_id.desc(), c.number.desc())
         offset = 0
         while metric not in times and (page := tx.scalars(query.offset(offset).limit(32))):
             offset += len(page)
@@ -123,7 +141,7 @@ def recorded_later(tx: Tx, checkpoint_id: str) -> set[str]:
 
 
 def start(tx: Tx, run_id: int, attempt: int | None) -> Start:
-    """That attempt, or the latest."""
+    """What that attempt began with; for None, the latest attempt."""
     theirs = [attempts.c.run_id == run_id, *([attempts.c.id <= attempt] if attempt else [])]
     rows = tx.rows(sa.select(attempts).where(*theirs).order_by(attempts.c.id.desc()).limit(2))
     if not rows:
@@ -132,38 +150,60 @@ def start(tx: Tx, run_id: int, attempt: int | None) -> Start:
     return Start(number, rows[0].config, rows[1].config if rows[1:] else None, rows[0].environment)
 
 
-def twin(tx: Tx, run_id: int) -> Twin:
+def mlflow_run(tx: Tx, run_id: int) -> MlflowRun:
     state = tx.scalar(sa.select(tables.runs.c.mlflow_state).where(tables.runs.c.id == run_id))
-    return Twin(**state or {})
+    return MlflowRun(**state or {})
 
 
-def set_twin(tx: Tx, run_id: int, value: Twin) -> None:
-    runs.update(tx, run_id, mlflow_run_id=value.id, mlflow_state=value._asdict())
+def mlflow_runs(tx: Tx) -> dict[int, MlflowRun]:
+    c = tables.runs.c
+    rows = tx.rows(sa.select(c.id, c.mlflow_state).where(c.mlflow_state.is_not(None)))
+    return {run_id: MlflowRun(**state) for run_id, state in rows}
+
+
+def set_mlflow_run(tx: Tx, run_id: int, value: MlflowRun) -> None:
+    state = value._asdict()
+    if not value.registries:
+        del state["registries"]  # Earlier releases refuse a field that they do not know.
+    runs.update(tx, run_id, mlflow_run_id=value.id, mlflow_state=state)
+
+
+def add_registry(tx: Tx, run_id: int, uri: str) -> None:
+    """Note a separate Model Registry on the run. Call it inside the gate."""
+    before = mlflow_run(tx, run_id)
+    if uri not in before.registries:
+        tx.advance()  # A restored backup that had forgotten this would not ask there.
+        set_mlflow_run(tx, run_id, before._replace(registries=(*before.registries, uri)))
 
 
 def destination(tx: Tx, run_id: int) -> str | None:
-    """Where the run's next things go, if not to the registry's own MLflow."""
-    starts = sa.select(outbox.c.payload).where(
-        outbox.c.run_id == run_id, outbox.c.kind == "started"
-    )
-    active = [p["active"] for p in tx.scalars(starts.order_by(outbox.c.id)) if p["active"]]
-    return str(active[-1][0]) if active else twin(tx, run_id).uri
+    """The MLflow that the run's backlog goes to; None for the main one."""
+    starts = (outbox.c.run_id == run_id, outbox.c.kind == "started")
+    payloads = tx.scalars(sa.select(outbox.c.payload).where(*starts).order_by(outbox.c.id))
+    active = [payload["active"] for payload in payloads if payload["active"]]
+    return str(active[-1][0]) if active else mlflow_run(tx, run_id).uri
 
 
-def other_mlflows(tx: Tx, checkpoint_ids: Collection[str]) -> dict[str, list[str]]:
-    """The checkpoints that were mirrored into a caller's run in another MLflow, by its URI."""
-    found: dict[str, list[str]] = {}
-    query = sa.select(checkpoints.c.id, tables.runs.c.mlflow_state).join(tables.runs)
-    for batch in batches(checkpoint_ids):
-        for checkpoint_id, state in tx.rows(query.where(checkpoints.c.id.in_(batch))):
-            each = Twin(**state or {})
-            for uri in filter(None, {each.uri, *each.earlier}):
-                found.setdefault(uri, []).append(checkpoint_id)
-    return found
+def mlflow_checkpoints(tx: Tx, checkpoint_ids: Collection[str]) -> dict[str, MlflowCheckpoint]:
+    c = checkpoints.c
+    query = sa.select(c.id, c.run_id, c.mirrored, c.mlflow_model_id, c.registered)
+    rows = list(tx.among(query, c.id, checkpoint_ids))
+    theirs = {run_id: mlflow_run(tx, run_id) for run_id in {row.run_id for row in rows}}
+    return {each: MlflowCheckpoint(run_id, theirs[run_id], *rest) for each, run_id, *rest in rows}
+
+
+def mirrored_ids(tx: Tx) -> list[str]:
+    """The checkpoints that MLflow may know of."""
+    return tx.scalars(sa.select(checkpoints.c.id).where(checkpoints.c.mirrored > 0))
+
+
+def forget_versions(tx: Tx) -> None:
+    known = checkpoints.c.registered.is_not(None)
+    tx.execute(checkpoints.update().where(known).values(registered=None))
 
 
 def end_lost_runs(tx: Tx) -> None:
-    """A killed process leaves no last message, so MLflow would show its run as running."""
+    """Leave an "ended" message for each killed run, which MLflow would show as running."""
     query = sa.select(tables.runs.c.id).where(tables.runs.c.status == "running")
     for run_id in tx.scalars(query):
         run = runs.by_id(tx, run_id)
@@ -171,26 +211,26 @@ def end_lost_runs(tx: Tx) -> None:
             theirs = sa.select(outbox.c.kind).where(outbox.c.run_id == run_id)
             marks = theirs.where(outbox.c.kind.in_(["started", "ended"]))
             last = tx.scalar(marks.order_by(outbox.c.id.desc()).limit(1))
-            if last == "started" or (last is None and twin(tx, run_id).running):
+            if last == "started" or (last is None and mlflow_run(tx, run_id).running):
                 messages.leave(tx, run_id, "ended", status="lost", at=run.updated)
 
 
-def expose(tx: Tx, checkpoint_id: str, **values: str) -> bool:
-    """Void what retention has heard from MLflow about it. False if the checkpoint is gone."""
+def mark_mirrored(tx: Tx, checkpoint_id: str, **values: str | None) -> bool:
+    """Note that MLflow may know more of a checkpoint. False if the checkpoint is gone.
+
+    This raises its `mirrored` count, so retention must ask MLflow again before it removes it.
+    `values` are other columns to set.
+    """
     tx.advance()  # A restored backup that had forgotten this would remove it without asking.
     update = checkpoints.update().where(checkpoints.c.id == checkpoint_id)
     return tx.execute(update.values(mirrored=checkpoints.c.mirrored + 1, **values)) > 0
 
 
-def model_ids(tx: Tx, checkpoint_ids: Collection[str]) -> dict[str, str]:
-    """The logged model of each checkpoint that has one."""
-    c = checkpoints.c
-    query = sa.select(c.id, c.mlflow_model_id).where(c.mlflow_model_id.is_not(None))
-    return {
-        checkpoint_id: model_id
-        for batch in batches(checkpoint_ids)
-        for checkpoint_id, model_id in tx.rows(query.where(c.id.in_(batch)))
-    }
+def model_id(tx: Tx, checkpoint_id: str) -> str | None:
+    """The id of the checkpoint's logged model, if it has one."""
+    query = sa.select(checkpoints.c.mlflow_model_id).where(checkpoints.c.id == checkpoint_id)
+    found: str | None = tx.scalar(query)
+    return found
 
 
 def owner_of_model(tx: Tx, model_id: str) -> str | None:

@@ -1,43 +1,37 @@
 """Logged metrics, in chunks of packed points. None of this passes the gate."""
 
 import math
-import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import chunks, runs, segments, series
+from tensorkeep.metrics.chunks import POINT, Chunk, Segment
 from tensorkeep.records import Checkpoint
 
-POINT = struct.Struct("<qdd")
-"""Step, value and time."""
 
-
-class Chunk(NamedTuple):
-    metric: str
-    segment: int
-    number: int
-    points: bytes
-
-
-class Segment(NamedTuple):
-    id: int
-    restored_step: int | None
-    restored_from: float | None
-    rewound_to: int | None
-
-
-def begin_segment(tx: Tx, run_id: int, restored: Checkpoint | None) -> Segment:
+def begin_segment(tx: Tx, run_id: int, restored: Checkpoint | None) -> int:
+    """Start a stretch of logging, at the start of an attempt or after a restore. Returns its id."""
     step, saved = (restored.step, restored.created.timestamp()) if restored else (None, None)
     insert = segments.insert().values(run_id=run_id, restored_step=step, restored_from=saved)
-    return Segment(tx.scalar(insert.returning(segments.c.id)), step, saved, None)
+    return int(tx.scalar(insert.returning(segments.c.id)))
+
+
+def segment_ids(tx: Tx, run_id: int) -> set[int]:
+    return set(tx.scalars(sa.select(segments.c.id).where(segments.c.run_id == run_id)))
 
 
 def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
-    """Store chunks in order, each replacing a shorter form of itself. Safe to repeat."""
+    """Store chunks that a training has logged. Safe to repeat."""
     _note_rewinds(tx, run_id, written)
+    store(tx, run_id, written)
+    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now))
+
+
+def store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    """Store chunks in order, each replacing a shorter form of itself."""
     insert = tx.upsert(chunks)
     grown = {
         "points": insert.excluded.points,
@@ -49,9 +43,13 @@ def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
         | {"points": c.points, **dict.fromkeys(("count", "unsent"), len(c.points) // POINT.size)}
         for c in written
     ]
-    tx.many(insert.on_conflict_do_update(index_elements=chunks.primary_key, set_=grown), rows)
+    # A request that timed out may still arrive, after the one that replaced it.
+    longer = insert.excluded["count"] > chunks.c["count"]
+    update = insert.on_conflict_do_update(
+        index_elements=chunks.primary_key, set_=grown, where=longer
+    )
+    tx.many(update, rows)
     _summarize(tx, run_id, written)
-    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now))
 
 
 def _note_rewinds(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
@@ -69,6 +67,7 @@ def _note_rewinds(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
 
 
 def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    """Update each metric's last, lowest and highest value."""
     rows: dict[str, dict[str, Any]] = {}
     for chunk in written:
         points = list(POINT.iter_unpack(chunk.points))
@@ -96,7 +95,7 @@ def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
             else_=sa.func.coalesce(old.highest, new.highest),
         ),
     }
-    # A process that has lost the run may still be logging; it does not speak for the run.
+    # A process that has lost the run may still be logging, and must not replace newer values.
     update = insert.on_conflict_do_update(
         index_elements=series.primary_key, set_=changes, where=new.segment_id >= old.segment_id
     )

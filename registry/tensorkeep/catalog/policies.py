@@ -1,22 +1,26 @@
-"""Stored retention policies, as plain rules."""
+"""The stored retention policies, as plain rules."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tensorkeep.catalog import audit
 from tensorkeep.catalog.database import Tx
-from tensorkeep.catalog.tables import policies
+from tensorkeep.catalog.tables import events, policies
 from tensorkeep.refs import Target
 
+_COPIED = "copied: "
+"""Starts the reason in the audit log if a copy has brought the policy."""
 
-class Stored(NamedTuple):
+
+class StoredPolicy(NamedTuple):
     target: str
     rules: dict[str, Any]
     version: str
 
 
-def put(tx: Tx, target: Target, rules: dict[str, Any] | None) -> None:
+def put(tx: Tx, target: Target, rules: dict[str, Any] | None, *, copied: bool = False) -> None:
     """Store a policy, or clear it with None. Setting what is there already changes nothing."""
     theirs = policies.c.target == str(target)
     if tx.scalar(sa.select(policies.c.rules).where(theirs)) == rules:
@@ -26,16 +30,27 @@ def put(tx: Tx, target: Target, rules: dict[str, Any] | None) -> None:
     if rules:
         tx.execute(policies.insert().values(target=str(target), rules=rules, version=version))
     summary = ", ".join(f"{name}={value}" for name, value in (rules or {}).items())
-    audit.add(tx, "policy", target, summary or "cleared")
+    audit.add(tx, "policy", target, (_COPIED if copied else "") + (summary or "cleared"))
 
 
-def every(tx: Tx, target: Target | None) -> dict[str, Stored]:
+def last_set(tx: Tx, target: Target) -> float | None:
+    """When someone last set or cleared the target's policy here. A copy does not count."""
+    e = events.c
+    theirs = e.target == str(target), e.action == "policy", ~e.reason.startswith(_COPIED)
+    time: float | None = tx.scalar(sa.select(sa.func.max(e.time)).where(*theirs))
+    return time
+
+
+def every(tx: Tx, target: Target | None) -> dict[str, StoredPolicy]:
     """The policies that bear on the target, by their own targets."""
     query = sa.select(policies).where(audit.concerns(policies.c.target, target))
-    return {row.target: Stored(*row) for row in tx.rows(query.order_by(policies.c.target))}
+    return {row.target: StoredPolicy(*row) for row in tx.rows(query.order_by(policies.c.target))}
 
 
-def governing(tx: Tx, target: Target) -> Stored | None:
-    """The run's own policy, else its project's."""
-    found = every(tx, target)
-    return found.get(str(target)) or found.get(f"{target.project}/")
+def of_run(found: Mapping[str, StoredPolicy], run: Target) -> StoredPolicy | None:
+    """Among those that `every` found: the run's own policy, else its project's."""
+    return found.get(str(run)) or found.get(f"{run.project}/")
+
+
+def governing(tx: Tx, target: Target) -> StoredPolicy | None:
+    return of_run(every(tx, target), target)

@@ -53,6 +53,8 @@ def engine(url: str) -> sa.Engine:
             raise ValueError
         made = sa.create_engine(
             parsed.update_query_dict({**_DEFAULTS, **parsed.query}),
+            # Behind PgBouncer each transaction may get a session that lacks what was prepared.
+            connect_args={"prepare_threshold": None},
             pool_pre_ping=True,
             max_overflow=-1,
             hide_parameters=True,
@@ -98,6 +100,6 @@ def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> 
             if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT:
                 raise
         connection.rollback()
-        with suppress(DBAPIError):  # Without the right to, it goes on waiting.
+        with suppress(DBAPIError):  # An account that may not end sessions just goes on waiting.
             connection.execute(_END_FROZEN, {"seconds": lifetime()})
         connection.rollback()

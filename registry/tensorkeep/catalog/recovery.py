@@ -7,12 +7,13 @@ from tensorkeep.catalog.database import Tx, batches
 
 
 def clear(tx: Tx, vanished: Iterable[str], *, own: bool) -> None:
-    """Drop all that the store will say again, and the checkpoints that it no longer has.
+    """Delete the rows that a rebuild makes again from the store, and the `vanished` checkpoints.
 
-    Unless the catalog is the store's `own`, what it has condemned or buried is about another
-    store's files, and its checkpoints live on there.
+    If the catalog is not the store's `own`, its condemned files, dead jobs and messages are about
+    another store, so they are dropped. Its checkpoints live on in that store, so MLflow is not told
+    that they are freed.
     """
-    for table in (tables.refs, tables.trash, tables.job_pins, tables.marks):
+    for table in (tables.refs, tables.trash, tables.job_pins, tables.marks, tables.tombstones):
         tx.execute(table.delete())
     tx.execute(tables.holds.delete().where(tables.holds.c.kind == "job"))
     tx.execute(tables.blobs.delete().where(tables.blobs.c.base.is_not(None)))
@@ -24,10 +25,3 @@ def clear(tx: Tx, vanished: Iterable[str], *, own: bool) -> None:
             messages.checkpoints_freed(tx, batch)
         tx.execute(tables.evaluations.delete().where(tables.evaluations.c.checkpoint_id.in_(batch)))
         tx.execute(tables.checkpoints.delete().where(tables.checkpoints.c.id.in_(batch)))
-
-
-def doubt_mlflow(tx: Tx, checkpoint_id: str) -> None:
-    """Have retention ask MLflow about it, whatever the catalog knew."""
-    columns = tables.checkpoints.c
-    update = tables.checkpoints.update().where(columns.id == checkpoint_id)
-    tx.execute(update.values(mirrored=columns.mirrored + 1))

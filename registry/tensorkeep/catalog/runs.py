@@ -1,8 +1,9 @@
 """Runs: their names, their owners and their attempts."""
 
 import itertools
+import socket
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
-from tensorkeep.catalog.tables import attempts, checkpoints, runs, series
+from tensorkeep.catalog.liveness import is_live, term
+from tensorkeep.catalog.tables import attempts, checkpoints, runs, series, tokens
 from tensorkeep.errors import ConflictError, NotFoundError
 from tensorkeep.records import Attempt, RunInfo, RunStatus, moment
 from tensorkeep.refs import Target
-from tensorkeep.settings import has_exited, lifetime, this_process
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class RunRow:
 
 
 _BRIEF = sa.select(*(c for c in runs.c if c.name not in ("config", "signature", "mlflow_state")))
+_BY_NAME = _BRIEF.where(
+    runs.c.project == sa.bindparam("project"), runs.c.name == sa.bindparam("name")
+)
+_RUNNING_ELSEWHERE = _BRIEF.where(runs.c.status == "running", runs.c.host != sa.bindparam("host"))
 
 
 def within(target: Target | None) -> sa.ColumnElement[bool]:
@@ -44,7 +49,7 @@ def within(target: Target | None) -> sa.ColumnElement[bool]:
 
 
 def _status(tx: Tx, row: Any) -> RunStatus:
-    lost = row.status == "running" and (row.expires < tx.now or has_exited(row.process))
+    lost = row.status == "running" and not is_live(tx, row)
     return "lost" if lost else row.status
 
 
@@ -66,36 +71,44 @@ def by_id(tx: Tx, run_id: int) -> RunRow:
 
 
 def get(tx: Tx, target: Target) -> RunRow:
-    if found := find(tx, target):
-        return found[0]
-    names = tx.scalars(sa.select(runs.c.name).where(runs.c.project == target.project))
-    close = get_close_matches(target.run or "", names, n=1)
-    hint = f"Did you mean {Target(target.project, close[0]).short}? " if close else ""
+    if row := tx.first(_BY_NAME, project=target.project, name=target.run):
+        return _brief(tx, row)
+    # A token that is bound to this project must not learn the names of other projects.
+    bound = sa.exists().where(tokens.c.project == target.project, tokens.c.revoked.is_(None))
+    namesakes = sa.select(runs.c.project).where(runs.c.name == target.run, ~bound)
+    namesakes = namesakes.order_by(runs.c.project)
+    meant = [Target(project, target.run) for project in tx.scalars(namesakes.limit(5))]
+    if not meant:
+        names = tx.scalars(sa.select(runs.c.name).where(runs.c.project == target.project))
+        close = get_close_matches(target.run or "", names, n=1)
+        meant = [Target(target.project, name) for name in close]
+    hint = f"Did you mean {' or '.join(each.short for each in meant)}? " if meant else ""
     raise NotFoundError(f"No run {target}. {hint}`tensorkeep runs` lists all.")
 
 
-def free_name(tx: Tx, target: Target, *, bare: bool, taken: Callable[[str], bool]) -> str:
+def _names_starting(project: str, stem: str) -> sa.Select[Any]:
+    like = runs.c.name.startswith(stem, autoescape=True)
+    return sa.select(runs.c.name).where(runs.c.project == project, like)
+
+
+def free_name(tx: Tx, target: Target, *, bare: bool, taken: Collection[str]) -> str:
     """The first free one of `name` (only if `bare`), `name_1`, `name_2`, …"""
     base = target.run or ""
-    like = sa.and_(runs.c.project == target.project, runs.c.name.startswith(base, autoescape=True))
-    used = set(tx.scalars(sa.select(runs.c.name).where(like)))
+    used = set(tx.scalars(_names_starting(target.project, base)))
     numbered = (f"{base}_{number}" for number in itertools.count(1))
     names = itertools.chain([base] if bare else [], numbered)
-    return next(name for name in names if name not in used and not taken(name))
+    return next(name for name in names if name not in used and name not in taken)
 
 
 def last_numbered(tx: Tx, target: Target) -> str | None:
     """The newest run among `name_1`, `name_2`, …"""
     stem = f"{target.run}_"
-    query = (
-        sa.select(runs.c.name).where(runs.c.project == target.project).order_by(runs.c.id.desc())
-    )
-    names = tx.scalars(query.where(runs.c.name.startswith(stem, autoescape=True)))
+    names = tx.scalars(_names_starting(target.project, stem).order_by(runs.c.id.desc()))
     return next((n for n in names if n.startswith(stem) and n[len(stem) :].isdecimal()), None)
 
 
 def create(tx: Tx, target: Target, config: dict[Any, Any], created: float | None = None) -> RunRow:
-    """A finished run that nobody owns."""
+    """Add a run that is finished and has no owner. `take_over` starts it."""
     insert = runs.insert().values(
         project=target.project,
         name=target.run,
@@ -116,7 +129,7 @@ def update(tx: Tx, run_id: int, **values: Any) -> None:
 
 
 def set_retention(tx: Tx, target: Target | None, on: bool) -> int:
-    """The number of runs that this changed."""
+    """Turn retention on or off. Returns the number of runs that this changed."""
     differing = runs.update().where(within(target), runs.c.retention != on)
     return tx.execute(differing.values(retention=on, pruned_under=None))
 
@@ -137,9 +150,24 @@ def add_attempt(
     tx.execute(attempts.insert().values(**row, started=tx.now))
 
 
+def _term(tx: Tx) -> dict[str, Any]:
+    return term(tx) | {"host": socket.gethostname()}
+
+
+def live_elsewhere(tx: Tx, host: str) -> tuple[str, Target] | None:
+    """Another host than this, and a live run whose rows are written from there."""
+    rows = tx.rows(_RUNNING_ELSEWHERE, host=host)
+    return next(((r.host, Target(r.project, r.name)) for r in rows if is_live(tx, r)), None)
+
+
 def take_over(tx: Tx, run_id: int, token: str, config: dict[Any, Any]) -> None:
-    alive = {"process": this_process(), "expires": tx.now + lifetime(), "updated": tx.now}
-    update(tx, run_id, status="running", owner=token, config=config, **alive)
+    """Make the attempt with this `token` the run's owner."""
+    update(tx, run_id, status="running", owner=token, config=config, updated=tx.now, **_term(tx))
+
+
+def follow(tx: Tx, run_id: int) -> None:
+    """Have the run count as running, with no owner, for as long as a copy repeats this."""
+    update(tx, run_id, status="running", owner="", **_term(tx))
 
 
 def of_attempt(tx: Tx, token: str) -> int | None:
@@ -163,11 +191,11 @@ def check_owner(tx: Tx, run_id: int, token: str) -> None:
 
 def heartbeat(tx: Tx, run_id: int, token: str) -> None:
     owned = runs.update().where(runs.c.id == run_id, runs.c.owner == token)
-    tx.execute(owned.values(expires=tx.now + lifetime()))
+    tx.execute(owned.values(**_term(tx)))
 
 
 def end(tx: Tx, run_id: int, token: str, status: RunStatus) -> bool:
-    """False if another process has taken the run over."""
+    """Set the run's last status. Returns False if another process has taken the run over."""
     owned = runs.update().where(runs.c.id == run_id, runs.c.owner == token)
     return tx.execute(owned.values(status=status)) > 0
 
@@ -179,9 +207,8 @@ def list_attempts(tx: Tx, run_id: int) -> list[Attempt]:
 
 def describe(tx: Tx, target: Target | None) -> list[RunInfo]:
     metrics = defaultdict(list)
-    for row in tx.rows(
-        sa.select(series).join(runs).where(within(target)).order_by(series.c.metric)
-    ):
+    logged = sa.select(series).join(runs).where(within(target))
+    for row in tx.rows(logged.order_by(series.c.metric)):
         metrics[row.run_id].append(row)
     slimmed = sa.case((checkpoints.c.slimmed, checkpoints.c.optimizer_size), else_=0)
     saved = (

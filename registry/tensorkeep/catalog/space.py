@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import within
 from tensorkeep.catalog.tables import blobs, checkpoints, refs, runs
 from tensorkeep.refs import Target
@@ -33,9 +33,8 @@ class Holdings(NamedTuple):
 def holdings(tx: Tx, target: Target) -> Holdings:
     found = Holdings({}, {})
     query = sa.select(_c.id, refs.c.optimizer, *_SIZES).select_from(_SIZED)
-    for checkpoint, optimizer, blob, size, base, base_size in tx.rows(
-        query.where(within(target), _LIVE)
-    ):
+    rows = tx.rows(query.where(within(target), _LIVE))
+    for checkpoint, optimizer, blob, size, base, base_size in rows:
         part = found.parts.setdefault((checkpoint, optimizer), [])
         part.append(blob)
         found.stored[blob] = size
@@ -46,9 +45,10 @@ def holdings(tx: Tx, target: Target) -> Holdings:
 
 
 def freed_by(tx: Tx, weights: Set[str], optimizers: Set[str]) -> int:
-    """The stored bytes that, outside the trash, only these parts of these checkpoints need.
+    """The stored bytes that go with the `weights` and `optimizers` of these checkpoints.
 
-    It looks at their blobs alone, so it costs no more in a larger registry.
+    What only the trash still needs counts as freed. It looks at their blobs alone, so it costs no
+    more in a larger registry.
     """
 
     def leaves(checkpoint: str, optimizer: bool) -> bool:
@@ -80,9 +80,8 @@ def freed_by(tx: Tx, weights: Set[str], optimizers: Set[str]) -> int:
 
 
 def _among(tx: Tx, query: Any, column: sa.Column[str], ids: Iterable[str]) -> Iterator[Any]:
-    # In order, each page of an index is read once.
-    for batch in batches(sorted(ids)):
-        yield from tx.rows(query.where(column.in_(batch)))
+    # With the ids sorted, each page of an index is read once.
+    return tx.among(query, column, sorted(ids))
 
 
 def by_run(tx: Tx) -> Iterator[tuple[int, bool, str, int]]:

@@ -1,4 +1,4 @@
-"""The schema. Only Alembic creates it; a test holds the two together.
+"""The catalog's tables. Only Alembic creates them; a test checks that its migrations match.
 
 Times are seconds since the epoch by the database's clock. Columns of type `Typed` hold JSON that
 keeps Python's types, and with them NaN and the infinities.
@@ -7,224 +7,222 @@ keeps Python's types, and with them NaN and the infinities.
 import json
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Dialect,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    Table,
-    Text,
-    TypeDecorator,
-    UniqueConstraint,
-)
+import sqlalchemy as sa
 
 from tensorkeep.store import tree
+from tensorkeep.store.layout import new_id
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "tensorkeep_version"
 
-metadata = MetaData()
-_Serial = BigInteger().with_variant(Integer, "sqlite")
+metadata = sa.MetaData()
+_Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
-class Typed(TypeDecorator[Any]):
-    impl = Text
+class Typed(sa.TypeDecorator[Any]):
+    impl = sa.Text
     cache_ok = True
 
-    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else json.dumps(tree.encode(value), separators=(",", ":"))
 
-    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else tree.decode(json.loads(value))
 
 
-def _table(name: str, *parts: Any, **options: Any) -> Table:
+def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
     # The prefix lets the catalog share a database, with MLflow's `runs` and `metrics` too.
-    return Table(f"tk_{name}", metadata, *parts, **options)
+    return sa.Table(f"tk_{name}", metadata, *parts, **options)
 
 
-def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
-    return Column(name, kind, nullable=False, **options)
+def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **options)
 
 
-def _link(name: str, target: str, **options: Any) -> Column[Any]:
+def _link(name: str, target: str, **options: Any) -> sa.Column[Any]:
     options.setdefault("nullable", False)
-    return Column(name, ForeignKey(f"tk_{target}", ondelete="RESTRICT"), **options)
+    return sa.Column(name, sa.ForeignKey(f"tk_{target}", ondelete="RESTRICT"), **options)
 
 
 registry = _table(
     "registry",
-    Column("id", Text, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
     # Rises with every change that a restored backup must not be allowed to forget.
-    _required("generation", BigInteger),
-    Column("store", Text),
-    Column("mlflow", Text),
-    Column("last_pass", Typed),
+    _required("generation", sa.BigInteger),
+    sa.Column("store", sa.Text),
+    sa.Column("mlflow", sa.Text),
+    sa.Column("latest_pass", Typed, key="last_pass"),
 )
 
 runs = _table(
     "runs",
-    Column("id", _Serial, primary_key=True),
-    _required("project", Text),
-    _required("name", Text),
-    _required("status", Text),
-    _required("owner", Text),
-    _required("process", Text),
-    _required("expires", Double),
-    _required("created", Double),
-    _required("updated", Double),
+    sa.Column("id", _Serial, primary_key=True),
+    _required("project", sa.Text),
+    _required("name", sa.Text),
+    _required("status", sa.Text, index=True),
+    _required("owner", sa.Text),
+    _required("process", sa.Text),
+    _required("expires", sa.Double),
+    _required("created", sa.Double),
+    _required("updated", sa.Double),
     _required("config", Typed),
-    Column("signature", Typed),
+    sa.Column("signature", Typed),
     # The `version` of the policy that it was last pruned under.
-    Column("pruned_under", Text),
+    sa.Column("pruned_under", sa.Text),
     # False from a rebuild until someone sets a policy.
-    _required("retention", Boolean),
-    Column("mlflow_run_id", Text),
-    Column("mlflow_state", Typed),
-    UniqueConstraint("project", "name", name="uq_tk_runs_name"),
+    _required("retention", sa.Boolean),
+    sa.Column("mlflow_run_id", sa.Text),
+    sa.Column("mlflow_state", Typed),
+    # Where the process is that writes its rows: the trainer's host, or that of its server.
+    sa.Column("host", sa.Text),
+    sa.UniqueConstraint("project", "name", name="uq_tk_runs_name"),
 )
 
 attempts = _table(
     "attempts",
-    Column("id", _Serial, primary_key=True),
-    _required("token", Text),
+    sa.Column("id", _Serial, primary_key=True),
+    _required("token", sa.Text),
     _link("run_id", "runs.id", index=True),
-    _required("started", Double),
+    _required("started", sa.Double),
     _required("config", Typed),
     _required("environment", Typed),
-    Column("restored_step", BigInteger),
-    UniqueConstraint("token", name="uq_tk_attempts_token"),
+    sa.Column("restored_step", sa.BigInteger),
+    # Its name in every registry that the run is copied to. Unlike the token, it grants nothing.
+    sa.Column("key", sa.Text, default=new_id, index=True),
+    sa.UniqueConstraint("token", name="uq_tk_attempts_token"),
 )
 
 # A stretch of logging: a new one begins at each start and at each restore.
 segments = _table(
     "segments",
-    Column("id", _Serial, primary_key=True),
+    sa.Column("id", _Serial, primary_key=True),
     _link("run_id", "runs.id", index=True),
-    Column("restored_step", BigInteger),
+    sa.Column("restored_step", sa.BigInteger),
     # When the restored checkpoint was saved.
-    Column("restored_from", Double),
-    Column("rewound_to", BigInteger),
+    sa.Column("restored_from", sa.Double),
+    sa.Column("rewound_to", sa.BigInteger),
+    sa.Column("key", sa.Text, default=new_id),
 )
 
 series = _table(
     "series",
     _link("run_id", "runs.id", primary_key=True),
-    Column("metric", Text, primary_key=True),
-    _required("segment_id", BigInteger),
-    _required("last_step", BigInteger),
-    _required("last", Text),
-    Column("lowest", Double),
-    Column("highest", Double),
+    sa.Column("metric", sa.Text, primary_key=True),
+    _required("segment_id", sa.BigInteger),
+    _required("last_step", sa.BigInteger),
+    _required("last", sa.Text),
+    sa.Column("lowest", sa.Double),
+    sa.Column("highest", sa.Double),
 )
 
 # Up to a few hundred points of one metric, packed as (int64 step, float64 value, float64 time).
 chunks = _table(
     "chunks",
     _link("run_id", "runs.id", primary_key=True),
-    Column("metric", Text, primary_key=True),
+    sa.Column("metric", sa.Text, primary_key=True),
     _link("segment_id", "segments.id", primary_key=True),
-    Column("number", Integer, primary_key=True, autoincrement=False),
-    _required("count", Integer),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    _required("count", sa.Integer),
     # How many of the last points MLflow does not have yet.
-    _required("unsent", Integer, index=True),
-    _required("points", LargeBinary),
+    _required("unsent", sa.Integer, index=True),
+    _required("points", sa.LargeBinary),
 )
 
 # Attached samples are rows too, with a `file` name, so that the same rules keep their bytes.
 checkpoints = _table(
     "checkpoints",
-    Column("id", Text, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
     _link("run_id", "runs.id"),
-    # Order within a run is by (rank, step, generation). The rank is the commit's generation,
-    # except that an older step that is imported takes the rank of the step that follows it.
-    _required("rank", BigInteger),
-    _required("generation", BigInteger),
-    Column("step", BigInteger),
-    Column("file", Text),
-    Column("origin", Typed),
-    _required("created", Double),
+    # Order within a run is by (rank, step, generation). Ranks rise with each commit, except that
+    # an older step that is imported takes the rank of the step that follows it, and a copy keeps
+    # the rank that it has.
+    _required("rank", sa.BigInteger),
+    _required("generation", sa.BigInteger),
+    sa.Column("step", sa.BigInteger),
+    sa.Column("file", sa.Text),
+    sa.Column("origin", Typed),
+    _required("created", sa.Double),
     _required("metrics", Typed),
-    _required("size", BigInteger),
-    Column("optimizer_size", BigInteger),
-    _required("pinned", Boolean),
-    _required("trashed", Boolean),
-    _required("slimmed", Boolean),
-    # Zero while MLflow cannot know of it; rises whenever tensorkeep may change what MLflow says.
-    _required("mirrored", Integer),
-    Column("mlflow_model_id", Text, index=True),
-    Column("registered", Text),
-    Index("ix_tk_checkpoints_order", "run_id", "rank"),
+    _required("size", sa.BigInteger),
+    sa.Column("optimizer_size", sa.BigInteger),
+    _required("pinned", sa.Boolean),
+    _required("trashed", sa.Boolean),
+    _required("slimmed", sa.Boolean),
+    # Zero while MLflow cannot know of the checkpoint. It rises whenever tensorkeep may change what
+    # MLflow says of it, which voids the answers that retention got before.
+    _required("mirrored", sa.Integer),
+    sa.Column("mlflow_model_id", sa.Text, index=True),
+    sa.Column("registered", sa.Text),
+    sa.Index("ix_tk_checkpoints_order", "run_id", "rank"),
 )
 
 trash = _table(
     "trash",
     _link("checkpoint_id", "checkpoints.id", primary_key=True),
-    Column("part", Text, primary_key=True),
-    _required("generation", BigInteger),
-    _required("removed", Double),
-    _required("expires", Double, index=True),
-    _required("routine", Boolean),
-    _required("reason", Text),
+    sa.Column("part", sa.Text, primary_key=True),
+    _required("generation", sa.BigInteger),
+    _required("removed", sa.Double),
+    _required("expires", sa.Double, index=True),
+    _required("routine", sa.Boolean),
+    _required("reason", sa.Text),
 )
 
 packs = _table(
     "packs",
-    Column("name", Text, primary_key=True),
-    _required("size", BigInteger),
+    sa.Column("name", sa.Text, primary_key=True),
+    _required("size", sa.BigInteger),
     # The bytes of the blobs that it was written with, without its index.
-    _required("payload", BigInteger),
-    _required("verified", Double),
-    _required("bad_index", Boolean),
+    _required("payload", sa.BigInteger),
+    _required("verified", sa.Double),
+    _required("bad_index", sa.Boolean),
 )
 
 blobs = _table(
     "blobs",
-    Column("id", Text, primary_key=True),
-    _required("size", BigInteger),
+    sa.Column("id", sa.Text, primary_key=True),
+    _required("size", sa.BigInteger),
     _link("pack", "packs.name", index=True),
-    _required("offset", BigInteger),
-    _required("stored", BigInteger),
-    _required("blocks", LargeBinary),
+    _required("offset", sa.BigInteger),
+    _required("stored", sa.BigInteger),
+    _required("blocks", sa.LargeBinary),
     _link("base", "blobs.id", nullable=True, index=True),
-    _required("damaged", Boolean),
+    _required("damaged", sa.Boolean),
 )
 
 refs = _table(
     "refs",
     _link("checkpoint_id", "checkpoints.id", primary_key=True),
     _link("blob_id", "blobs.id", primary_key=True, index=True),
-    _required("optimizer", Boolean),
+    _required("optimizer", sa.Boolean),
     sqlite_with_rowid=False,
 )
 
 # Files that no row points into any more, until they are unlinked.
-condemned = _table("condemned", Column("name", Text, primary_key=True))
+condemned = _table("condemned", sa.Column("name", sa.Text, primary_key=True))
 
 marks = _table(
     "marks",
-    Column("checkpoint_id", Text, primary_key=True),
-    Column("generation", BigInteger, primary_key=True, autoincrement=False),
-    Column("event", Text, primary_key=True),
-    _required("written", Boolean, index=True),
+    sa.Column("checkpoint_id", sa.Text, primary_key=True),
+    sa.Column("generation", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("event", sa.Text, primary_key=True),
+    _required("written", sa.Boolean, index=True),
+    # A copied checkpoint's manifest, which waits here with its commit marker until both are stored.
+    sa.Column("manifest", sa.LargeBinary),
 )
 
-# Whatever lasts only while its holder renews it: jobs, leases, watchers, claims and locks.
+# The ids of the checkpoints that were freed, which no copy brings back.
+tombstones = _table("tombstones", sa.Column("id", sa.Text, primary_key=True))
+
+# Rows that expire unless their holder renews them: jobs, leases, watchers, claims and locks.
 holds = _table(
     "holds",
-    Column("id", Text, primary_key=True),
-    _required("kind", Text),
-    _required("subject", Text),
-    Column("note", Text),
-    _required("process", Text),
-    _required("expires", Double),
-    Index("ix_tk_holds_subject", "kind", "subject"),
+    sa.Column("id", sa.Text, primary_key=True),
+    _required("kind", sa.Text),
+    _required("subject", sa.Text),
+    sa.Column("note", sa.Text),
+    _required("process", sa.Text),
+    _required("expires", sa.Double),
+    sa.Index("ix_tk_holds_subject", "kind", "subject"),
 )
 
 job_pins = _table(
@@ -234,56 +232,61 @@ job_pins = _table(
 )
 
 # Jobs that were closed without a commit. A frozen writer may still add files under these ids.
-dead_jobs = _table("dead_jobs", Column("id", Text, primary_key=True), _required("closed", Double))
+dead_jobs = _table(
+    "dead_jobs", sa.Column("id", sa.Text, primary_key=True), _required("closed", sa.Double)
+)
 
 policies = _table(
     "policies",
-    Column("target", Text, primary_key=True),
+    sa.Column("target", sa.Text, primary_key=True),
     _required("rules", Typed),
-    _required("version", Text),
+    _required("version", sa.Text),
 )
 
 events = _table(
     "events",
-    Column("id", _Serial, primary_key=True),
-    _required("time", Double),
-    _required("actor", Text),
-    _required("action", Text),
-    _required("target", Text),
-    Column("step", BigInteger),
-    Column("checkpoint_id", Text),
-    _required("reason", Text),
-    Index("ix_tk_events_target", "target", "step"),
+    sa.Column("id", _Serial, primary_key=True),
+    _required("time", sa.Double),
+    _required("actor", sa.Text),
+    _required("action", sa.Text),
+    _required("target", sa.Text),
+    sa.Column("step", sa.BigInteger),
+    sa.Column("checkpoint_id", sa.Text),
+    _required("reason", sa.Text),
+    sa.Index("ix_tk_events_target", "target", "step"),
 )
 
 evaluations = _table(
     "evaluations",
     _link("checkpoint_id", "checkpoints.id", primary_key=True),
-    Column("name", Text, primary_key=True),
-    _required("time", Double),
+    sa.Column("name", sa.Text, primary_key=True),
+    _required("time", sa.Double),
     _required("metrics", Typed),
     _required("details", Typed),
-    Column("error", Text),
+    sa.Column("error", sa.Text),
+    # The metrics as a copy last brought them, which tells what has changed on which side since.
+    sa.Column("copied", Typed),
 )
 
 outbox = _table(
     "outbox",
-    Column("id", _Serial, primary_key=True),
+    sa.Column("id", _Serial, primary_key=True),
     _link("run_id", "runs.id", index=True),
-    _required("kind", Text),
-    Column("checkpoint_id", Text, index=True),
-    _required("time", Double),
+    _required("kind", sa.Text),
+    sa.Column("checkpoint_id", sa.Text, index=True),
+    _required("time", sa.Double),
     _required("payload", Typed),
     sqlite_autoincrement=True,
 )
 
 tokens = _table(
     "tokens",
-    Column("name", Text, primary_key=True),
-    _required("digest", Text),
-    _required("scope", Text),
-    Column("project", Text),
-    _required("created", Double),
-    Column("revoked", Double),
-    UniqueConstraint("digest", name="uq_tk_tokens_digest"),
+    sa.Column("name", sa.Text, primary_key=True),
+    _required("sha256", sa.Text, key="digest"),
+    _required("scope", sa.Text),
+    sa.Column("project", sa.Text),
+    _required("created", sa.Double),
+    sa.Column("revoked", sa.Double),
+    _required("hide_secrets", sa.Boolean, server_default=sa.false()),
+    sa.UniqueConstraint("digest", name="uq_tk_tokens_digest"),
 )

@@ -1,28 +1,15 @@
-"""The server's bearer tokens, and the holds taken with them. Only a token's hash is stored."""
+"""The server's bearer tokens. Only a token's hash is stored."""
 
 import hashlib
 import secrets
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
-from tensorkeep.catalog.tables import holds, tokens
+from tensorkeep.catalog.tables import tokens
 from tensorkeep.errors import ConflictError, NotFoundError
-from tensorkeep.records import moment
-
-Scope = Literal["read", "evaluate"]
-
-
-@dataclass(frozen=True)
-class Token:
-    name: str
-    scope: Scope
-    project: str | None
-    created: datetime
-    revoked: datetime | None
+from tensorkeep.records import Token, TokenScope, moment
 
 
 def _digest(secret: str) -> str:
@@ -31,16 +18,19 @@ def _digest(secret: str) -> str:
 
 
 def _token(r: Any) -> Token:
-    return Token(r.name, r.scope, r.project, moment(r.created), r.revoked and moment(r.revoked))
+    dates = moment(r.created), r.revoked and moment(r.revoked)
+    return Token(r.name, r.scope, r.project, *dates, bool(r.hide_secrets))
 
 
-def create(tx: Tx, name: str, scope: Scope, project: str | None) -> str:
-    """Returns the secret. The name of a revoked token may be used again."""
+def create(
+    tx: Tx, name: str, scope: TokenScope, project: str | None, hide_secrets: bool = False
+) -> str:
+    """Add a token and return its secret. The name of a revoked token may be used again."""
     tx.execute(tokens.delete().where(tokens.c.name == name, tokens.c.revoked.is_not(None)))
     secret = f"tk_{secrets.token_hex(32)}"
     row = {"name": name, "digest": _digest(secret), "scope": scope, "project": project}
-    insert = tx.upsert(tokens).values(**row, created=tx.now).on_conflict_do_nothing()
-    if tx.first(insert.returning(tokens.c.name)) is None:
+    insert = tx.upsert(tokens).values(**row, created=tx.now, hide_secrets=hide_secrets)
+    if tx.first(insert.on_conflict_do_nothing().returning(tokens.c.name)) is None:
         raise ConflictError(
             f"There is a token named {name!r} already. Choose another name, or revoke it first."
         )
@@ -58,17 +48,12 @@ def revoke(tx: Tx, name: str) -> None:
 
 
 def find(tx: Tx, secret: str) -> Token | None:
-    """None if it is unknown or revoked."""
+    """The token with this secret; None if it is unknown or revoked."""
     valid = tokens.c.digest == _digest(secret), tokens.c.revoked.is_(None)
     row = tx.first(sa.select(tokens).where(*valid))
     return _token(row) if row else None
 
 
 def hold_id(token: Token, chosen: str) -> str:
-    """The catalog's id for a hold that a client named, which no other token can name."""
+    """The catalog's id for a hold that a client has named. No other token gets the same id."""
     return _digest(ascii((token.name, token.created.timestamp(), chosen)))[:40]
-
-
-def detach(tx: Tx, hold: str) -> None:
-    """Let a client's hold outlive the server process that took it, until it expires."""
-    tx.execute(holds.update().where(holds.c.id == hold).values(process=""))

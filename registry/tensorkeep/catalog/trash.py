@@ -1,7 +1,7 @@
 """The trash: checkpoints and optimizer states on their way out."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
@@ -10,13 +10,15 @@ from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.tables import evaluations, refs, trash
 from tensorkeep.records import Trashed, moment
 from tensorkeep.refs import Target
-from tensorkeep.settings import TRASH_SECONDS
+from tensorkeep.settings import CLOCK_SKEW_SECONDS, TRASH_SECONDS
 from tensorkeep.store import layout
 
 Part = Literal["checkpoint", "optimizer"]
 
 
-class Entry(NamedTuple):
+class TrashRow(NamedTuple):
+    """One entry of the trash. `routine` ones came from the pruning after a save, and go sooner."""
+
     row: checkpoints.Row
     item: Trashed
     routine: bool
@@ -48,28 +50,40 @@ def insert(tx: Tx, part: Part, reasons: Sequence[tuple[str, str]], *, routine: b
 
 def entries(
     tx: Tx, target: Target | None, *, expired: bool = False, of: Collection[str] | None = None
-) -> list[Entry]:
-    """In the order of their removal, unless they are those `of` certain checkpoints."""
+) -> list[TrashRow]:
+    """The trash in the order of removal. With `of`, only those checkpoints', in no sure order."""
     joined = trash.join(tables.checkpoints).join(tables.runs)
     query = sa.select(trash).select_from(joined).where(runs.within(target))
     if expired:
         query = query.where(trash.c.expires <= tx.now)
     order = (trash.c.generation, tables.checkpoints.c.rank, tables.checkpoints.c.step)
-    queries = (
-        [query] if of is None else [query.where(trash.c.checkpoint_id.in_(b)) for b in batches(of)]
-    )
-    found = [row for each in queries for row in tx.rows(each.order_by(*order))]
+    found = list(tx.among(query.order_by(*order), trash.c.checkpoint_id, of))
     rows = checkpoints.by_ids(tx, {each.checkpoint_id for each in found})
-    return [
-        Entry(
-            row := rows[each.checkpoint_id],
-            Trashed(
-                row.checkpoint, each.part, moment(each.removed), moment(each.expires), each.reason
-            ),
-            each.routine,
-        )
-        for each in found
-    ]
+    return [_entry(rows[each.checkpoint_id], each) for each in found]
+
+
+def _entry(row: checkpoints.Row, r: Any) -> TrashRow:
+    item = Trashed(row.checkpoint, r.part, moment(r.removed), moment(r.expires), r.reason)
+    return TrashRow(row, item, r.routine)
+
+
+def redate(tx: Tx) -> None:
+    """Restart the time in the trash of entries that expired early because a clock was behind.
+
+    Such a removal is dated before a checkpoint that, by the generations, was saved earlier.
+    """
+    expired = trash.c.expires <= tx.now
+    removals = tx.rows(sa.select(trash.c.generation, trash.c.removed).where(expired).distinct())
+    if not removals:
+        return
+    c, earliest = tables.checkpoints.c, min(removed for _, removed in removals)
+    since = c.created.between(earliest + CLOCK_SKEW_SECONDS, tx.now)
+    before = c.generation < max(generation for generation, _ in removals)
+    saved = tx.rows(sa.select(c.generation, c.created).where(since, before))
+    for generation, removed in removals:
+        if any(g < generation and created > removed + CLOCK_SKEW_SECONDS for g, created in saved):
+            theirs = trash.update().where(expired, trash.c.generation == generation)
+            tx.execute(theirs.values(removed=tx.now, expires=tx.now + TRASH_SECONDS))
 
 
 def take_back(tx: Tx, row: checkpoints.Row, reason: str) -> None:
@@ -87,7 +101,7 @@ def take_back(tx: Tx, row: checkpoints.Row, reason: str) -> None:
 
 
 def shed(tx: Tx, ids: Collection[str]) -> set[str]:
-    """Let go of these checkpoints' optimizer states. Returns the blobs that lost a reference."""
+    """Drop these checkpoints' optimizer states for good. Returns the blobs that they held."""
     released = set()
     for batch in batches(ids):
         theirs = sa.and_(refs.c.checkpoint_id.in_(batch), refs.c.optimizer)
@@ -100,7 +114,7 @@ def shed(tx: Tx, ids: Collection[str]) -> set[str]:
 
 
 def free(tx: Tx, ids: Collection[str]) -> set[str]:
-    """Let go of whole checkpoints. Returns the blobs that lost a reference."""
+    """Drop whole checkpoints for good. Returns the blobs that they held."""
     released = checkpoints.blobs_of(tx, ids)
     messages.checkpoints_freed(tx, ids)
     for batch in batches(ids):
@@ -109,5 +123,6 @@ def free(tx: Tx, ids: Collection[str]) -> set[str]:
         tx.execute(tables.checkpoints.delete().where(tables.checkpoints.c.id.in_(batch)))
     old_marks = [mark.name for mark in marks.take(tx, ids)]
     marks.add(tx, ids, marks.FREED)
+    marks.note_freed(tx, ids)
     blobs.condemn(tx, [*map(layout.manifest, ids), *old_marks])
     return released

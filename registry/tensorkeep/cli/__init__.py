@@ -1,1 +1,1 @@
-"""The commands, one module per group. They parse and print; the logic is the API's."""
+"""The commands, one module per group. They only parse arguments and print results."""

@@ -1,16 +1,18 @@
 """Commands that show what a registry holds."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
 from tensorkeep.cli import output
-from tensorkeep.cli.output import Json, Reference, say, size
-from tensorkeep.records import Checkpoint, TensorChange
+from tensorkeep.cli.output import Json, RefArgument, say, shape
+from tensorkeep.records import RunInfo, TensorChange
+from tensorkeep.units import format_size
 
 app = typer.Typer()
-_STATUS = {"running": "green", "failed": "red", "lost": "yellow"}
+_STATUS_COLOURS = {"running": "green", "failed": "red", "interrupted": "yellow", "lost": "yellow"}
+_PENDING = {"remove": "to be removed: ", "slim": "to be slimmed: ", "keep": ""}
 _FIRST_TENSORS = 12
 
 
@@ -22,32 +24,26 @@ def runs(
 ) -> None:
     """List the runs, oldest first."""
     found = output.registry(context).runs(project)
-    if as_json:
-        output.print_json(found)
-    elif not found:
-        say(
-            "No runs yet. `Registry.start_run`, `tensorkeep import` or `tensorkeep demo` adds some."
-        )
-    else:
-        output.table(
-            ["RUN", "STATUS", ">STEP", ">SAVED", ">SIZE", ">UPDATED", "METRICS"],
-            (
-                [
-                    run.ref.removeprefix("default/"),
-                    Text(run.status, _STATUS.get(run.status, "")),
-                    run.last_step,
-                    run.checkpoints,
-                    size(run.size),
-                    output.ago(run.updated),
-                    output.numbers(run.metrics, 3),
-                ]
-                for run in found
-            ),
-        )
+    columns = ["RUN", "STATUS", ">STEP", ">SAVED", ">SIZE", ">UPDATED", "METRICS"]
+    empty = "No runs yet. `Registry.start_run`, `tensorkeep import` or `tensorkeep demo` adds some."
+    output.listing(found, as_json, columns, _run_row, empty=empty)
 
 
-def _with(checkpoint: Checkpoint, **more: Any) -> dict[str, Any]:
-    return vars(checkpoint) | more
+def _run_row(run: RunInfo) -> list[output.Cell]:
+    return [
+        run.ref.removeprefix("default/"),
+        Text(run.status, _STATUS_COLOURS.get(run.status, "")),
+        run.last_step,
+        run.checkpoints,
+        format_size(run.size),
+        output.ago(run.updated),
+        output.numbers(run.metrics, 3),
+    ]
+
+
+def _reasons(fate: str, reasons: tuple[str, ...]) -> list[str]:
+    """Mark the last reason with what the next pruning will do, if it will do anything."""
+    return [*reasons[:-1], _PENDING[fate] + reasons[-1]]
 
 
 @app.command(rich_help_panel="Look")
@@ -59,12 +55,9 @@ def ls(
     """List a run's checkpoints, and why each is kept."""
     registry = output.registry(context)
     saved, plan = registry.checkpoints(run), registry.explain(run)
-    reasons = {each.checkpoint.id: list(each.reasons) for each in plan.kept}
-    for fate, decisions in (("to be removed", plan.removed), ("to be slimmed", plan.slimmed)):
-        for each in decisions:
-            reasons.setdefault(each.checkpoint.id, []).append(f"{fate}: {each.reasons[0]}")
+    reasons = {each.checkpoint.id: _reasons(fate, each.reasons) for fate, each in plan.fates()}
     if as_json:
-        output.print_json([_with(each, reasons=reasons.get(each.id, [])) for each in saved])
+        output.print_json([vars(each) | {"reasons": reasons.get(each.id, [])} for each in saved])
     elif not saved:
         say(f"{run} has no checkpoints.")
     else:
@@ -76,7 +69,7 @@ def ls(
 @app.command(rich_help_panel="Look")
 def show(
     context: typer.Context,
-    ref: Reference,
+    ref: RefArgument,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -88,15 +81,14 @@ def show(
     tensors, evaluations = registry.tensors(checkpoint), registry.evaluations(checkpoint)
     config = configs.redacted(configs.plain(registry.config(checkpoint)))
     if as_json:
-        output.print_json(
-            _with(checkpoint, config=config, tensors=tensors, evaluations=evaluations)
-        )
+        contents = {"config": config, "tensors": tensors, "evaluations": evaluations}
+        output.print_json(vars(checkpoint) | contents)
         return
     flags = [flag for flag in ("pinned", "slimmed", "trashed") if getattr(checkpoint, flag)]
     say(str(checkpoint) + (f" ({', '.join(flags)})" if flags else ""), "bold")
     say(f"  reference  {checkpoint.ref}")
     say(f"  saved      {output.stamp(checkpoint.created)} UTC")
-    say(f"  size       {size(checkpoint.size)} in {output.count(len(tensors), 'tensor')}")
+    say(f"  size       {format_size(checkpoint.size)} in {output.count(len(tensors), 'tensor')}")
     say(f"  metrics    {output.numbers(checkpoint.metrics) or 'none'}")
     for each in evaluations:
         if each.status != "done":
@@ -109,18 +101,14 @@ def show(
         say()
         output.table(
             ["SAVED AS", "SERVED AS", "DTYPE", "SHAPE", ">SIZE"],
-            ([t.name, t.normalized, t.dtype, _shape(t.shape), size(t.size)] for t in shown),
+            ([t.name, t.normalized, t.dtype, shape(t.shape), format_size(t.size)] for t in shown),
         )
     if len(shown) < len(tensors):
         say(f"and {len(tensors) - len(shown):,} more; --all lists them.", "dim")
 
 
-def _shape(shape: tuple[int, ...] | None) -> str:
-    return "" if shape is None else "×".join(map(str, shape)) or "scalar"
-
-
 def _change_row(change: TensorChange) -> list[output.Cell]:
-    shapes = dict.fromkeys(_shape(s) for s in (change.before, change.after) if s is not None)
+    shapes = dict.fromkeys(shape(s) for s in (change.before, change.after) if s is not None)
     figures = (change.distance, change.relative, change.largest)
     return [
         change.name,
@@ -168,8 +156,12 @@ def du(context: typer.Context, as_json: Json = False) -> None:
             [
                 f"  {each.run}" if each.run else f"{each.project}/" if each.project else "total",
                 each.checkpoints,
-                *map(size, (each.logical, each.stored, each.unique, each.trash)),
+                *map(format_size, (each.logical, each.stored, each.unique, each.trash)),
             ]
             for each in (*parts, whole)
         ),
     )
+    if whole.debris:
+        output.warn(
+            f"Killed writers left {format_size(whole.debris)} more, which `tensorkeep gc` frees."
+        )

@@ -8,16 +8,18 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import (
+    copy,
+    demo,
     evaluate,
+    init,
     look,
     maintain,
-    mirror,
     move,
     output,
+    promote,
     retain,
     samples,
     serve,
-    start,
     ui,
 )
 from tensorkeep.errors import TensorkeepError
@@ -28,7 +30,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _group in (start, ui, look, samples, move, mirror, retain, maintain, evaluate, serve):
+for _group in (
+    demo,
+    init,
+    ui,
+    look,
+    samples,
+    move,
+    copy,
+    promote,
+    retain,
+    maintain,
+    evaluate,
+    serve,
+):
     app.add_typer(_group.app)
 
 
@@ -48,6 +63,8 @@ def _options(
 
 
 class _Warnings(logging.Handler):
+    """Prints the library's log records on stderr, in the commands' own style."""
+
     def emit(self, record: logging.LogRecord) -> None:
         output.warn(self.format(record))
 

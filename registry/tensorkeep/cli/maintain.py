@@ -2,18 +2,18 @@
 
 import signal
 import sys
-import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.cli.output import Json, count, say, size
+from tensorkeep.cli.output import Json, count, say
 from tensorkeep.errors import InvalidInputError, TensorkeepError
+from tensorkeep.units import format_size
 
 if TYPE_CHECKING:
-    from tensorkeep.api.registry import Registry
+    from tensorkeep.backend.interface import Backend
 
 app = typer.Typer()
 
@@ -32,33 +32,31 @@ def schedule(
     as_json: Json = False,
 ) -> None:
     """Sync, prune, collect, compact and re-verify, once or on a schedule."""
-    from tensorkeep.maintenance import schedule as timetables
+    from tensorkeep.maintenance import timetable
 
     if not once and (cron is None) == (every is None):
         raise InvalidInputError("Say when: give one of --cron '0 3 * * *', --every 1h and --once.")
-    due = timetables.by_cron(cron) if cron else timetables.every(every or "1h")
-    registry = output.registry(context)
-    registry._vault.open()
-    ok, last = True, None
-    # Any step may end at any point. Unwinding it withdraws its job and frees the lock at once.
+    due = timetable.by_cron(cron) if cron else timetable.every(every or "1h")
+    backend, ok = output.backend(context), True
+    backend.admin.store_url()  # Fail at once if there is no registry, and not at every pass.
+    # A pass is safe to stop anywhere, and SystemExit withdraws its job and frees its lock at once.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: sys.exit(0 if ok else 1))
     if once:
-        raise typer.Exit(0 if _one_pass(registry, as_json) else 1)
-    while True:
-        when = due(last, datetime.now(UTC))
-        if when > datetime.now(UTC) and not as_json:
+        raise typer.Exit(0 if one_pass(backend, as_json) else 1)
+
+    def announce(when: datetime) -> None:
+        if not as_json:
             say(f"The next pass is at {output.stamp(when)} UTC.", "dim")
-        while (left := (when - datetime.now(UTC)).total_seconds()) > 0:
-            time.sleep(min(left, 60))
-        last, ok = when, _one_pass(registry, as_json)
+
+    for _ in timetable.follow(due, announce):
+        ok = one_pass(backend, as_json)
 
 
-def _one_pass(registry: "Registry", as_json: bool) -> bool:
-    from tensorkeep.maintenance.schedule import run_pass
-
+def one_pass(backend: "Backend", as_json: bool = False) -> bool:
+    """Run a pass, print what it did, and return whether nothing failed."""
     try:
-        done = run_pass(registry._vault, registry._ask, registry.sync)
+        done = backend.upkeep.run_pass()
     except TensorkeepError as error:
         output.warn(error, "red")
         return False
@@ -69,8 +67,8 @@ def _one_pass(registry: "Registry", as_json: bool) -> bool:
     else:
         say(
             f"{output.stamp(done.finished)} UTC: removed {count(done.removed, 'checkpoint')}, "
-            f"slimmed {done.slimmed:,}, freed {size(done.bytes_freed)}, "
-            f"verified {size(done.bytes_verified)}."
+            f"slimmed {done.slimmed:,}, freed {format_size(done.bytes_freed)}, "
+            f"verified {format_size(done.bytes_verified)}."
         )
     sys.stdout.flush()
     for failure in done.failures if done else ():
@@ -93,7 +91,7 @@ def gc(
         output.print_json(report)
         return
     say(
-        f"Freed {size(report.bytes_freed)}: {count(report.emptied, 'item')} left the trash, "
+        f"Freed {format_size(report.bytes_freed)}: {count(report.emptied, 'item')} left the trash, "
         f"{count(report.repacked, 'pack')} rewritten, {count(report.dead_jobs, 'dead job')} closed."
     )
     if report.unknown:
@@ -107,10 +105,8 @@ def compact(context: typer.Context, as_json: Json = False) -> None:
     """Store older checkpoints as lossless differences from later ones."""
     with output.progress("Compacting"):
         report = output.registry(context).compact()
-    if as_json:
-        output.print_json(report)
-    else:
-        say(f"Compacted {count(report.tensors, 'tensor')}, freeing {size(report.bytes_freed)}.")
+    freed = format_size(report.bytes_freed)
+    output.result(report, as_json, f"Compacted {count(report.tensors, 'tensor')}, freeing {freed}.")
 
 
 @app.command(rich_help_panel="Maintain")
@@ -132,7 +128,9 @@ def verify(context: typer.Context, as_json: Json = False) -> None:
             for each, noun in ((report.damaged, "damaged checkpoint"), (report.problems, "problem"))
             if each
         ]
-        say(f"Checked {size(report.bytes_checked)}: {' and '.join(found) or 'all is whole'}.")
+        say(
+            f"Checked {format_size(report.bytes_checked)}: {' and '.join(found) or 'all is whole'}."
+        )
         if report.damaged:
             say("Restore the files named from a backup, or `tensorkeep rm` those checkpoints.")
     raise typer.Exit(0 if report.ok else 1)

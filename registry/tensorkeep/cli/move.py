@@ -1,40 +1,20 @@
-"""`import` and `export`."""
+"""The `import` and `export` commands."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.errors import MismatchError, NotFoundError
+from tensorkeep.errors import advice_for_commands
 from tensorkeep.refs import DEFAULT_PROJECT
+from tensorkeep.tasks import aside
+from tensorkeep.units import format_size
 
 if TYPE_CHECKING:
-    from tensorkeep.api.importing import Outcome
+    from tensorkeep.transfer.importer import Outcome
 
 app = typer.Typer()
-Key = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="The entry with the weights, if the state has several."),
-]
-
-
-@contextmanager
-def advice_for_commands() -> Iterator[None]:
-    """The errors of loading advise a caller in Python. Say what a command's user can do."""
-    try:
-        yield
-    except (MismatchError, NotFoundError) as error:
-        message = str(error).replace("`key`", "--key")
-        differences, _, advice = message.rpartition("\n")
-        if "`load_into" in advice:
-            message = (
-                f"{differences}\nMake --model build the model as it was saved, or choose another"
-                " entry of the state with --key."
-            )
-        raise type(error)(message) from error
 
 
 @app.command("import", rich_help_panel="Move")
@@ -52,15 +32,16 @@ def import_(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would be imported, and write nothing.")
     ] = False,
-    json: output.Json = False,
+    as_json: output.Json = False,
 ) -> None:
     """Bring in existing checkpoints, without running any code in them."""
-    from tensorkeep.api.importing import importing
+    from tensorkeep.transfer.importer import import_each
 
-    direct = output.registry(context)._direct
+    backend = output.backend(context)
     with output.progress(f"Reading {path}") as progress:
-        outcomes = list(importing(direct, path, run, project, dry_run=dry_run, progress=progress))
-    if json:
+        steps = import_each(backend, path, run, project, dry_run=dry_run, progress=progress)
+        outcomes = aside(lambda: list(steps))
+    if as_json:
         output.print_json(outcomes)
     else:
         _report(outcomes, path.expanduser().absolute(), dry_run)
@@ -72,11 +53,9 @@ def _report(outcomes: list["Outcome"], root: Path, dry_run: bool) -> None:
     def short(path: Path) -> str:
         return str(path.relative_to(root)) if root in path.parents else path.name
 
-    by_status = {
-        status: [each for each in outcomes if each.status == status]
-        for status in ("new", "known", "skipped")
-    }
-    new, known, skipped = by_status.values()
+    new = [each for each in outcomes if each.status == "new"]
+    known = [each for each in outcomes if each.status == "known"]
+    skipped = [each for each in outcomes if each.status == "skipped"]
     rows: list[list[output.Cell]] = [
         [each.run, each.step, short(each.path), output.numbers(each.metrics, 2), each.note]
         for each in sorted([*new, *known], key=lambda each: (each.run, each.step))
@@ -99,13 +78,13 @@ def _report(outcomes: list["Outcome"], root: Path, dry_run: bool) -> None:
 @app.command("export", rich_help_panel="Move")
 def export(
     context: typer.Context,
-    ref: output.Reference,
+    ref: output.RefArgument,
     file: Annotated[
         Path, typer.Argument(help="NAME.safetensors for the weights, NAME.pt for the whole state.")
     ],
-    key: Key = None,
+    key: output.Key = None,
 ) -> None:
     """Write a checkpoint as a file that needs no tensorkeep to read."""
     with output.progress(f"Writing {file}"), advice_for_commands():
         path = output.registry(context).export(ref, file, key=key)
-    output.say(f"Wrote {path} ({output.size(path.stat().st_size)}).")
+    output.say(f"Wrote {path} ({format_size(path.stat().st_size)}).")

@@ -1,4 +1,4 @@
-"""What the commands share: the registry they act on, and how they print."""
+"""What the commands share: common options, the registry they act on, and how they print."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from rich.cells import cell_len
@@ -16,16 +16,25 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tensorkeep.tasks import Progress
+from tensorkeep.units import format_size
+
 if TYPE_CHECKING:
     from tensorkeep.api.registry import Registry
+    from tensorkeep.backend.interface import Backend
     from tensorkeep.records import Checkpoint
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Reference = Annotated[
+RefArgument = Annotated[
     str,
     typer.Argument(metavar="REF", help="Such as run, run@1200, run@best or models:/name@alias."),
 ]
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The entry with the weights, if the state has several."),
+]
 Cell = str | int | Text | None
+T = TypeVar("T")
 
 # Names and values are the user's text, so nothing in them is read as markup.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -33,13 +42,21 @@ errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def registry(context: typer.Context, **options: Any) -> "Registry":
+    """Open the registry that `--url` names."""
     from tensorkeep.api.registry import Registry
 
     return Registry(context.obj, **options)
 
 
+def backend(context: typer.Context, **options: Any) -> "Backend":
+    """Open the registry's backend, for what `Registry` does not offer, such as tokens."""
+    from tensorkeep.api.registry import backend_of
+
+    return backend_of(registry(context, **options))
+
+
 def printable(text: object) -> str:
-    """With control characters spelled out, so that stored text cannot drive the terminal."""
+    """Spell out control characters, so that stored text cannot drive the terminal."""
     return re.sub(
         r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text)
     )
@@ -53,26 +70,26 @@ def warn(text: object, style: str = "yellow") -> None:
     errors.print(printable(text), style=style, soft_wrap=True)
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {f.name: _json_value(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in dict.items(value)}
+        return {str(key): _json_value(item) for key, item in dict.items(value)}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value.isoformat() if isinstance(value, datetime) else value
 
 
 def print_json(value: Any) -> None:
-    """Strict JSON: NaN and the infinities are the strings "NaN", "Infinity" and "-Infinity"."""
+    """Print strict JSON, in which non-finite numbers are "NaN", "Infinity" and "-Infinity"."""
     indent = 2 if console.is_terminal else None
-    sys.stdout.write(json.dumps(_plain(value), indent=indent, default=str) + "\n")
+    sys.stdout.write(json.dumps(_json_value(value), indent=indent, default=str) + "\n")
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """A column whose title starts with `>` is aligned to the right."""
+    """Print a table. A column whose title starts with `>` is aligned to the right."""
     titles = [title.removeprefix(">") for title in columns]
     cells = [
         [c if isinstance(c, Text) else Text(printable("" if c is None else c)) for c in row]
@@ -89,7 +106,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
             grid.add_row(*row)
         console.print(grid)
         return
-    # One line a row, for grep; and thousands of rows take rich seconds.
+    # Not with rich: grep needs each row on one line, and rich takes seconds for thousands of rows.
     lines = [titles, *([cell.plain for cell in row] for row in cells)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -102,10 +119,29 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         sys.stdout.write("  ".join(padded).rstrip() + "\n")
 
 
-def size(count: float) -> str:
-    from tensorkeep.retention.policy import format_size
+def listing(
+    found: Sequence[T],
+    as_json: bool,
+    columns: Sequence[str],
+    row: Callable[[T], Sequence[Cell]],
+    *,
+    empty: str,
+) -> None:
+    """Print records as JSON or as a table. The message `empty` replaces a table with no rows."""
+    if as_json:
+        print_json(found)
+    elif found:
+        table(columns, map(row, found))
+    else:
+        say(empty)
 
-    return format_size(count)
+
+def result(value: Any, as_json: bool, text: str) -> None:
+    """Print `value` as JSON, or else `text`, which describes it."""
+    if as_json:
+        print_json(value)
+    else:
+        say(text)
 
 
 def count(number: int, noun: str) -> str:
@@ -113,10 +149,14 @@ def count(number: int, noun: str) -> str:
 
 
 def numbers(metrics: Mapping[str, float], most: int | None = None) -> str:
+    """Spell metrics as `name=value`. Those after the first `most` are only counted."""
     shown = [f"{name}={value:.4g}" for name, value in list(metrics.items())[:most]]
-    return "  ".join(shown) + (
-        f"  +{len(metrics) - len(shown)}" if len(shown) < len(metrics) else ""
-    )
+    hidden = len(metrics) - len(shown)
+    return "  ".join(shown) + (f"  +{hidden}" if hidden else "")
+
+
+def shape(sizes: Sequence[int] | None) -> str:
+    return "null" if sizes is None else "×".join(map(str, sizes)) or "scalar"
 
 
 def stamp(time: datetime) -> str:
@@ -132,14 +172,15 @@ def ago(time: datetime) -> str:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """On a terminal, a bar that moves when what is yielded is called with (done, total)."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+def progress(label: str) -> Iterator[Progress]:
+    """Show a progress bar on a terminal, and yield the function that moves it."""
+    from rich import progress as bars
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    with Progress(
-        *columns,
-        TimeElapsedColumn(),
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
         console=errors,
         transient=True,
         disable=not errors.is_terminal,
@@ -149,14 +190,14 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]], metrics: int = 3) -> None:
-    """One run's checkpoints, each with its reasons."""
+    """Print a table of one run's checkpoints, each with the plan's reasons for it."""
     table(
         [">STEP", ">SAVED", ">SIZE", "METRICS", "WHY"],
         (
             [
                 each.step,
                 ago(each.created),
-                size(each.size) + (" slim" if each.slimmed else " full"),
+                format_size(each.size) + (" slim" if each.slimmed else " full"),
                 numbers(each.metrics, metrics),
                 "; ".join(reasons),
             ]
@@ -165,6 +206,6 @@ def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]], metrics: i
     )
 
 
-def name(checkpoint: "Checkpoint") -> str:
-    """As a user would type it."""
+def short_name(checkpoint: "Checkpoint") -> str:
+    """The checkpoint's `run@step`, with its project unless that is the default one."""
     return str(checkpoint).removeprefix("default/")

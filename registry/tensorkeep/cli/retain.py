@@ -1,7 +1,9 @@
 """Commands that decide what stays: policies, pruning, pins and the trash."""
 
+import inspect
 import shlex
 from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,41 +11,58 @@ import typer
 from rich.text import Text
 
 from tensorkeep.cli import output
-from tensorkeep.cli.output import Json, Reference, count, say, size
-from tensorkeep.records import Plan
+from tensorkeep.cli.output import Json, RefArgument, count, say
+from tensorkeep.records import Event, Plan, Trashed
 from tensorkeep.retention.policy import Keep
+from tensorkeep.units import format_size
 
 app = typer.Typer()
 policy = typer.Typer(help="Set, show or clear retention policies.", no_args_is_help=True)
 app.add_typer(policy, name="policy", rich_help_panel="Retain")
 
+_FATE_COLOURS = {"remove": "red", "slim": "yellow", "keep": "green"}
+_in_order = attrgetter("project", "run", "created")
 _TARGET = "A run, or project/ for a whole project."
-Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET)]
+OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET)]
 AnyTarget = Annotated[
     str | None, typer.Argument(metavar="[TARGET]", help=f"{_TARGET} By default, all.")
 ]
 
 
-def _rule(text: str, metavar: str = "N") -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Policy")
+def _rule(kind: Any, text: str, metavar: str = "N") -> Any:
+    option = typer.Option(help=text, metavar=metavar, rich_help_panel="Policy")
+    return Annotated[kind | None, option]
 
 
-File = Annotated[Path | None, _rule("A YAML file with these names as keys.", "FILE")]
-Last = Annotated[int | None, _rule("Keep the last N saved.")]
-Best = Annotated[list[str] | None, _rule("Keep the best, as in val_loss:min. May repeat.", "RULE")]
-Top = Annotated[int | None, _rule("How many of the best to keep for each metric.")]
-Every = Annotated[int | None, _rule("Keep the first in each span of N steps.")]
-Within = Annotated[str | None, _rule("Keep all within this long of the newest, as in 2d.", "TIME")]
-Daily = Annotated[int | None, _rule("Keep the newest of each of the last N days.")]
-Weekly = Annotated[int | None, _rule("Keep the newest of each of the last N weeks.")]
-OptimizerLast = Annotated[int | None, _rule("Keep optimizer state only in the last N.")]
-Idle = Annotated[str | None, _rule("After this long with no write, keep only the best.", "TIME")]
-MaxBytes = Annotated[str | None, _rule("Remove the oldest until it fits, as in 200GB.", "SIZE")]
+_POLICY_OPTIONS = {
+    "file": _rule(Path, "A YAML file with these names as keys.", "FILE"),
+    "last": _rule(int, "Keep the last N saved."),
+    "best": _rule(list[str], "Keep the best, as in val_loss:min. May repeat.", "RULE"),
+    "top": _rule(int, "How many of the best to keep for each metric."),
+    "every": _rule(int, "Keep the first in each span of N steps."),
+    "within": _rule(str, "Keep all within this long of the newest, as in 2d.", "TIME"),
+    "daily": _rule(int, "Keep the newest of each of the last N days."),
+    "weekly": _rule(int, "Keep the newest of each of the last N weeks."),
+    "optimizer_last": _rule(int, "Keep optimizer state only in the last N."),
+    "idle": _rule(str, "After this long with no write, keep only the best.", "TIME"),
+    "max_bytes": _rule(str, "Remove the oldest until it fits, as in 200GB.", "SIZE"),
+}
+
+
+def _with_policy_options(command: Any) -> Any:
+    """Show typer `_POLICY_OPTIONS` in place of the command's `**_`. `_keep` reads their values."""
+    *own, _ = inspect.signature(command).parameters.values()
+    options = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _POLICY_OPTIONS.items()
+    )
+    command.__signature__ = inspect.Signature([*own, *options])
+    return command
 
 
 def _keep(context: typer.Context) -> Keep | None:
-    """The policy that the command's options spell; flags win over the file."""
-    from tensorkeep.api.policy_files import read_policy
+    """The policy that the options give, if they give one. Flags override `--file`."""
+    from tensorkeep.retention.policy_file import read_policy
 
     given = {field.name: context.params[field.name] for field in fields(Keep)}
     flags = {name: value for name, value in given.items() if value not in (None, (), [])}
@@ -55,25 +74,12 @@ def _keep(context: typer.Context) -> Keep | None:
 def _outcome(plan: Plan) -> str:
     slimmed = f" and slim {len(plan.slimmed):,}" if plan.slimmed else ""
     removed = count(len(plan.removed), "checkpoint")
-    return f"remove {removed}{slimmed}, freeing {size(plan.bytes_freed)}"
+    return f"remove {removed}{slimmed}, freeing {format_size(plan.bytes_freed)}"
 
 
 @policy.command("set")
-def set_policy(
-    context: typer.Context,
-    target: Target,
-    file: File = None,
-    last: Last = None,
-    best: Best = None,
-    top: Top = None,
-    every: Every = None,
-    within: Within = None,
-    daily: Daily = None,
-    weekly: Weekly = None,
-    optimizer_last: OptimizerLast = None,
-    idle: Idle = None,
-    max_bytes: MaxBytes = None,
-) -> None:
+@_with_policy_options
+def set_policy(context: typer.Context, target: OneTarget, **_: object) -> None:
     """Store a policy. It takes effect at the next save, prune or scheduled pass."""
     registry, keep = output.registry(context), _keep(context) or Keep()
     registry.set_policy(target, keep)
@@ -106,31 +112,22 @@ def show_policy(context: typer.Context, target: AnyTarget = None, as_json: Json 
 
 
 @policy.command("clear")
-def clear_policy(context: typer.Context, target: Target) -> None:
+def clear_policy(context: typer.Context, target: OneTarget) -> None:
     """Take a policy away. A run then follows its project's, if there is one."""
     output.registry(context).set_policy(target, None)
     say(f"{target} has no policy of its own now.")
 
 
 @app.command(rich_help_panel="Retain")
+@_with_policy_options
 def prune(
     context: typer.Context,
     target: AnyTarget = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan; change nothing.")
     ] = False,
-    file: File = None,
-    last: Last = None,
-    best: Best = None,
-    top: Top = None,
-    every: Every = None,
-    within: Within = None,
-    daily: Daily = None,
-    weekly: Weekly = None,
-    optimizer_last: OptimizerLast = None,
-    idle: Idle = None,
-    max_bytes: MaxBytes = None,
     as_json: Json = False,
+    **_: object,
 ) -> None:
     """Apply the stored policies, or one given here for this once. Removals go to the trash."""
     with output.progress("Planning" if dry_run else "Pruning"):
@@ -147,20 +144,21 @@ def prune(
         say(
             f"Removed {count(len(plan.removed), 'checkpoint')} and slimmed {len(plan.slimmed):,}. "
             "For 24 hours `tensorkeep undelete` undoes that; "
-            f"then {size(plan.bytes_freed)} is freed."
+            f"then {format_size(plan.bytes_freed)} is freed."
         )
 
 
 def _print_plan(plan: Plan) -> None:
-    slimmed = {each.checkpoint.id: each.reasons for each in plan.slimmed}
-    fates = [(d.checkpoint, Text("remove", "red"), d.reasons) for d in plan.removed]
-    for each in plan.kept:
-        more = slimmed.get(each.checkpoint.id, ())
-        fate = Text("slim", "yellow") if more else Text("keep", "green")
-        fates.append((each.checkpoint, fate, each.reasons + more))
-    fates.sort(key=lambda row: (row[0].project, row[0].run, row[0].created))
-    if fates:
-        rows = ((output.name(c), fate, size(c.size), "; ".join(why)) for c, fate, why in fates)
+    rows: list[list[output.Cell]] = [
+        [
+            output.short_name(d.checkpoint),
+            Text(fate, _FATE_COLOURS[fate]),
+            format_size(d.checkpoint.size),
+            "; ".join(d.reasons),
+        ]
+        for fate, d in sorted(plan.fates(), key=lambda pair: _in_order(pair[1].checkpoint))
+    ]
+    if rows:
         output.table(["CHECKPOINT", "FATE", ">SIZE", "WHY"], rows)
         say()
     for warning in plan.warnings:
@@ -168,27 +166,27 @@ def _print_plan(plan: Plan) -> None:
 
 
 @app.command(rich_help_panel="Retain")
-def pin(context: typer.Context, ref: Reference) -> None:
+def pin(context: typer.Context, ref: RefArgument) -> None:
     """Keep a checkpoint whatever the policy says."""
     say(f"Pinned {output.registry(context).pin(ref)}.")
 
 
 @app.command(rich_help_panel="Retain")
-def unpin(context: typer.Context, ref: Reference) -> None:
+def unpin(context: typer.Context, ref: RefArgument) -> None:
     """Leave a checkpoint to the policy again."""
     say(f"Unpinned {output.registry(context).unpin(ref)}.")
 
 
 @app.command(rich_help_panel="Retain")
-def rm(context: typer.Context, ref: Reference) -> None:
+def rm(context: typer.Context, ref: RefArgument) -> None:
     """Move a checkpoint to the trash, where it stays for 24 hours."""
     removed = output.registry(context).remove(ref)
-    undo = f"tensorkeep undelete {shlex.quote(output.name(removed))}"
+    undo = f"tensorkeep undelete {shlex.quote(output.short_name(removed))}"
     say(f"{removed} is in the trash. To undo: {undo}")
 
 
 @app.command(rich_help_panel="Retain")
-def undelete(context: typer.Context, ref: Reference) -> None:
+def undelete(context: typer.Context, ref: RefArgument) -> None:
     """Take a checkpoint, or its optimizer state, back from the trash."""
     registry = output.registry(context)
     checkpoint = registry.undelete(ref)
@@ -202,15 +200,12 @@ def undelete(context: typer.Context, ref: Reference) -> None:
 def trash(context: typer.Context, target: AnyTarget = None, as_json: Json = False) -> None:
     """List what is in the trash."""
     found = output.registry(context).trash(target)
-    if as_json:
-        output.print_json(found)
-    elif found:
-        output.table(
-            ["CHECKPOINT", "PART", ">REMOVED", "WHY"],
-            ([output.name(t.checkpoint), t.part, output.ago(t.removed), t.reason] for t in found),
-        )
-    else:
-        say("The trash is empty.")
+    columns = ["CHECKPOINT", "PART", ">REMOVED", "WHY"]
+    output.listing(found, as_json, columns, _trash_row, empty="The trash is empty.")
+
+
+def _trash_row(item: Trashed) -> list[output.Cell]:
+    return [output.short_name(item.checkpoint), item.part, output.ago(item.removed), item.reason]
 
 
 @app.command(rich_help_panel="Retain")
@@ -222,21 +217,11 @@ def audit(
 ) -> None:
     """Show who removed, slimmed or pinned what, or changed a policy; and when, and why."""
     events = output.registry(context).audit(target, limit=limit)
-    if as_json:
-        output.print_json(events)
-    elif events:
-        output.table(
-            [">TIME (UTC)", "WHO", "ACTION", "WHAT", "WHY"],
-            (
-                [
-                    output.stamp(each.time),
-                    each.actor,
-                    each.action,
-                    each.target + ("" if each.step is None else f"@{each.step}"),
-                    each.reason,
-                ]
-                for each in events
-            ),
-        )
-    else:
-        say("Nothing has been removed, pinned or changed yet.")
+    columns = [">TIME (UTC)", "WHO", "ACTION", "WHAT", "WHY"]
+    empty = "Nothing has been removed, pinned or changed yet."
+    output.listing(events, as_json, columns, _event_row, empty=empty)
+
+
+def _event_row(event: Event) -> list[output.Cell]:
+    what = event.target + ("" if event.step is None else f"@{event.step}")
+    return [output.stamp(event.time), event.actor, event.action, what, event.reason]

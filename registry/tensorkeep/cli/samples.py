@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-# Groups may be linked from many places, so a small file can hold a boundless tree.
+# A group may be linked from many places, even from itself, so a small file's tree can be endless.
 _MAX_NODES = 100_000
 _MAX_DEPTH = 64
 
@@ -44,6 +44,7 @@ def samples(
 def _tree(
     file: Inspector, node: Node, limit: int, budget: Iterator[int], *, attributes: bool
 ) -> dict[str, Any]:
+    """Describe a node and its members as dicts. Each member uses up one item of `budget`."""
     entry = {"name": node.name, **asdict(node)}
     if attributes and node.kind != "link":
         entry["attributes"] = {
@@ -60,6 +61,7 @@ def _tree(
 
 
 def _rows(group: dict[str, Any], indent: str) -> Iterator[list[str]]:
+    """The table's rows for everything below a group."""
     children = group.get("children", [])
     hidden = (group["members"] or 0) - len(children)
     for node in children:
@@ -68,16 +70,12 @@ def _rows(group: dict[str, Any], indent: str) -> Iterator[list[str]]:
         readable = node["kind"] == "dataset" and node["dtype"]
         yield [
             indent + ("└─ " if last else "├─ ") + name,
-            _shape(node["shape"]) if readable else "",
+            output.shape(node["shape"]) if readable else "",
             node["dtype"] or "",
-            _shape(node["chunks"]) if node["chunks"] else "",
+            output.shape(node["chunks"]) if node["chunks"] else "",
             ", ".join(node["filters"]),
             node["problem"] or node["warning"] or (f"→ {node['target']}" if node["target"] else ""),
         ]
         yield from _rows(node, indent + ("   " if last else "│  "))
     if hidden:
         yield [f"{indent}└─ … {hidden:,} more", "", "", "", "", "--limit lists more"]
-
-
-def _shape(sizes: tuple[int, ...] | None) -> str:
-    return "null" if sizes is None else "×".join(map(str, sizes)) or "scalar"

@@ -1,27 +1,29 @@
-"""`tensorkeep serve` and `tensorkeep token`: the weights server, and who may use it."""
+"""`tensorkeep serve` and `tensorkeep token`: the server, and who may use it."""
 
-from enum import StrEnum
-from typing import Annotated
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.errors import UnavailableError
+from tensorkeep.cli.maintain import one_pass
+from tensorkeep.errors import InvalidInputError, NotFoundError, UnavailableError
+from tensorkeep.records import Token, TokenScope
 from tensorkeep.refs import check_name
+from tensorkeep.settings import registry_url
+from tensorkeep.units import parse_duration
+
+if TYPE_CHECKING:
+    from tensorkeep.backend.interface import Backend
 
 app = typer.Typer()
 token = typer.Typer(help="Make, list and revoke the server's tokens.", no_args_is_help=True)
-app.add_typer(token, name="token", rich_help_panel="Evaluate")
+app.add_typer(token, name="token", rich_help_panel="Serve")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="Who or what uses the token.")]
 
 
-class Scope(StrEnum):
-    read = "read"
-    evaluate = "evaluate"
-
-
-@app.command("serve", rich_help_panel="Evaluate")
+@app.command("serve", rich_help_panel="Serve")
 def serve(
     context: typer.Context,
     port: Annotated[
@@ -30,25 +32,44 @@ def serve(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="0.0.0.0 serves other machines too.")
     ] = "127.0.0.1",
+    schedule: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Also do the scheduler's pass, now and each 1h, say."),
+    ] = None,
 ) -> None:
-    """Serve weights and take evaluation results over HTTP."""
-    from tensorkeep.catalog import tokens
-
-    vault = output.registry(context)._vault
+    """Serve the registry over HTTP, to trainers, evaluators and readers."""
+    interval = None if schedule is None else parse_duration(schedule, "--schedule")
+    backend = output.backend(context)
     try:
-        from tensorkeep.remote import server
+        from tensorkeep.server.app import serve
+        from tensorkeep.server.schedule import scheduled
     except ImportError as error:
         raise UnavailableError(
             f"The server needs {error.name}. Install tensorkeep with its `server` extra."
         ) from None
 
     def announce(address: str) -> None:
-        output.say(f"Serving {vault.label} at {address} (Ctrl+C stops it).")
+        output.say(f"Serving {backend.label} at {address} (Ctrl+C stops it).")
         output.say(f"Its routes are described at {address}/docs", "dim")
-        if all(each.revoked for each in vault.query(tokens.every)):
-            output.warn("No client can use it until `tensorkeep token create NAME` makes a token.")
+        if host == "127.0.0.1":
+            output.say("Only this machine can reach it; --host 0.0.0.0 serves others too.", "dim")
+        if all(each.revoked for each in backend.admin.tokens()):
+            output.warn(
+                "No client can use it until `tensorkeep token create NAME` makes a token. "
+                "A trainer's needs `--scope train`."
+            )
 
-    server.serve(vault, host, port, announce)
+    def beside(served: "Backend") -> AbstractContextManager[None]:
+        return scheduled(lambda: one_pass(served), interval) if interval else nullcontext()
+
+    try:
+        serve(registry_url(context.obj), host, port, announce, beside)
+    except NotFoundError:
+        raise NotFoundError(
+            f"No registry at {backend.label} to serve. Name yours with --url or $TENSORKEEP_URL, "
+            "or make one there: `tensorkeep init`, then `tensorkeep token create NAME --scope "
+            "train` for its trainers."
+        ) from None
 
 
 @token.command("create")
@@ -56,57 +77,47 @@ def create(
     context: typer.Context,
     name: Name,
     scope: Annotated[
-        Scope, typer.Option(help="`evaluate` may also record results and watch runs.")
-    ] = Scope.read,
+        TokenScope,
+        typer.Option(
+            help="Each adds to the one before: `evaluate` records results, "
+            "`train` writes runs, `manage` pins, promotes, removes and prunes."
+        ),
+    ] = "read",
     project: Annotated[
         str | None, typer.Option(metavar="P", help="Limit it to one project.")
     ] = None,
+    hide_secrets: Annotated[
+        bool, typer.Option("--hide-secrets", help="Give it *** for the secrets in configs.")
+    ] = False,
 ) -> None:
     """Print a new token. Only its hash is stored, so this is the one time it is shown."""
-    from tensorkeep.catalog import tokens
-
     check_name(name, "token")
+    if hide_secrets and scope not in ("read", "evaluate"):
+        raise InvalidInputError(
+            "--hide-secrets is for `read` and `evaluate` tokens. A trainer that resumes needs its "
+            "state as it was saved."
+        )
     limit = None if project is None else check_name(project.removesuffix("/"), "project")
-    vault = output.registry(context)._vault
-    vault.open()
-    with vault.database.write() as tx:
-        secret = tokens.create(tx, name, scope.value, limit)
-    output.say(secret)
+    output.say(output.backend(context).admin.create_token(name, scope, limit, hide_secrets))
 
 
 @token.command("list")
-def listing(context: typer.Context, as_json: output.Json = False) -> None:
+def list_tokens(context: typer.Context, as_json: output.Json = False) -> None:
     """List the tokens, without their secrets."""
-    from tensorkeep.catalog import tokens
+    found = output.backend(context).admin.tokens()
+    columns = ["name", "scope", "project", "created", "revoked"]
+    empty = "No tokens. `tensorkeep token create NAME` makes one."
+    output.listing(found, as_json, columns, _token_row, empty=empty)
 
-    found = output.registry(context)._vault.query(tokens.every)
-    if as_json:
-        output.print_json(found)
-    elif not found:
-        output.say("No tokens. `tensorkeep token create NAME` makes one.")
-    else:
-        output.table(
-            ["name", "scope", "project", "created", "revoked"],
-            (
-                [
-                    each.name,
-                    each.scope,
-                    each.project or "(all)",
-                    output.stamp(each.created),
-                    output.stamp(each.revoked) if each.revoked else None,
-                ]
-                for each in found
-            ),
-        )
+
+def _token_row(each: Token) -> list[output.Cell]:
+    revoked = output.stamp(each.revoked) if each.revoked else None
+    scope = f"{each.scope}, no secrets" if each.hide_secrets else each.scope
+    return [each.name, scope, each.project or "(all)", output.stamp(each.created), revoked]
 
 
 @token.command("revoke")
 def revoke(context: typer.Context, name: Name) -> None:
     """Refuse a token from its next request on."""
-    from tensorkeep.catalog import tokens
-
-    vault = output.registry(context)._vault
-    vault.open()
-    with vault.database.write() as tx:
-        tokens.revoke(tx, name)
+    output.backend(context).admin.revoke_token(name)
     output.say(f"Revoked the token {name}.")

@@ -1,7 +1,6 @@
 """`tensorkeep ui`: the dashboard."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,38 +10,6 @@ from tensorkeep.cli import output
 from tensorkeep.errors import NotFoundError
 
 app = typer.Typer()
-
-
-def serve_dashboard(
-    url: str | os.PathLike[str] | None,
-    port: int | None = None,
-    *,
-    data: Iterable[Path] = (),
-    read_only: bool = False,
-    host: str = "127.0.0.1",
-    behind_proxy: bool = False,
-) -> None:
-    """Serves the dashboard in this process until it is interrupted."""
-    from tensorkeep.api.registry import Registry
-    from tensorkeep_dashboard.context import Context
-    from tensorkeep_dashboard.server import serve
-
-    folders = tuple(folder.expanduser().resolve() for folder in data)
-    for folder in folders:
-        if not folder.is_dir():
-            raise NotFoundError(f"{folder} is not a folder. Give --data a folder of HDF5 files.")
-    registry = Registry(url)
-    served = registry.url.startswith(("http://", "https://"))
-    serve(
-        Context(registry, folders, read_only or served),
-        host=host,
-        port=port,
-        password=os.environ.get("TENSORKEEP_UI_PASSWORD"),
-        behind_proxy=behind_proxy,
-        announce=lambda address: output.say(
-            f"The dashboard of {registry.url} is at {address} (Ctrl+C stops it)."
-        ),
-    )
 
 
 @app.command("ui", rich_help_panel="Start")
@@ -71,11 +38,22 @@ def ui(
     ] = False,
 ) -> None:
     """Serve the dashboard."""
-    serve_dashboard(
-        context.obj,
-        port,
-        data=data or (),
-        read_only=read_only,
+    from tensorkeep.api.registry import backend_of
+    from tensorkeep_dashboard.context import Context
+    from tensorkeep_dashboard.server import serve
+
+    folders = tuple(folder.expanduser().resolve() for folder in data or ())
+    for folder in folders:
+        if not folder.is_dir():
+            raise NotFoundError(f"{folder} is not a folder. Give --data a folder of HDF5 files.")
+    registry = output.registry(context)
+    serve(
+        Context(registry, folders, read_only or not backend_of(registry).writable),
         host=host,
+        port=port,
+        password=os.environ.get("TENSORKEEP_UI_PASSWORD"),
         behind_proxy=behind_proxy,
+        announce=lambda address: output.say(
+            f"The dashboard of {registry.url} is at {address} (Ctrl+C stops it)."
+        ),
     )

@@ -1,4 +1,4 @@
-"""Keys with a meaning of their own. Each rule applies only where its keys are present."""
+"""Config keys that have a meaning, such as `run_id`. Each applies only where it is present."""
 
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -62,6 +62,7 @@ def _is_name(run_id: Any) -> bool:
 
 
 def _under(name: str, folder: str | PurePath, former: str) -> str | PurePath:
+    """Move `folder` under the run's `name`, in place of the `former` name if it has that."""
     path = PurePath(folder)
     if path.is_absolute() or str(path).startswith(("~", "$", "..")) or "://" in str(folder):
         # No prefix can move such a place, so the run gets a folder of its own inside it.

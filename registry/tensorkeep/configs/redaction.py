@@ -12,6 +12,7 @@ _SECRET = re.compile(
     r"|(^|_)(pwd|authorization|cookie|(db|user|smtp|proxy)_pass)$"
     r"|(^|_)(api|access|account|auth|secret|private|license|encryption|signing|wandb|openai)_keys?$"
 )
+# A model's special tokens, such as `pad_token`, are not secrets.
 _VOCABULARY = re.compile(
     r"(^|_)(pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop"
     r"|special|image|video|audio|placeholder|initializer|delimiter|prefix|suffix|per)_token$"
@@ -26,7 +27,7 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&;?]+)")
 def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy with `***` for the values of secret-looking keys and for passwords in URLs."""
     return {
-        key: HIDDEN if _is_secret(str(key), value) else _redacted(value)
+        key: HIDDEN if is_secret(str(key), value) else _redacted(value)
         for key, value in config.items()
     }
 
@@ -35,7 +36,7 @@ def redacted_text(text: str) -> str:
     """`text` without the passwords in its URLs or the values of pairs such as `token=…`."""
     text = _URL_TOKEN.sub(rf"\1{HIDDEN}@", _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text))
     return _ASSIGNMENT.sub(
-        lambda pair: f"{pair[1]}={HIDDEN}" if _is_secret(pair[1], pair[2]) else pair[0], text
+        lambda pair: f"{pair[1]}={HIDDEN}" if is_secret(pair[1], pair[2]) else pair[0], text
     )
 
 
@@ -47,7 +48,7 @@ def _redacted(value: Any) -> Any:
     return redacted_text(value) if isinstance(value, str) else value
 
 
-def _is_secret(key: str, value: Any) -> bool:
+def is_secret(key: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or value == "":
         return False
     name = _WORD_BREAK.sub("_", key).lower().rstrip("_0123456789")

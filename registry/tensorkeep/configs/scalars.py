@@ -1,4 +1,4 @@
-"""What a YAML scalar means: PyYAML's reading, except where that surprises whoever typed it."""
+"""The values of YAML scalars: as in PyYAML, except for surprises such as `1e-4` being text."""
 
 import math
 import re
@@ -11,6 +11,7 @@ STANDARD = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?")
 _BASE_60 = re.compile(r"[-+]?[0-9_]+:[0-9_:.]+")
+_LONGEST_NUMBER = 1000
 _TYPES = {"str", "int", "float", "bool", "null", "binary", "timestamp"}
 _PYTHON_TYPES = {"unicode": "str", "long": "int", "none": "null", "bytes": "binary"}
 
@@ -20,6 +21,10 @@ _resolver = yaml.resolver.Resolver()
 
 def untagged(text: str) -> Any:
     """The value of a scalar with neither quotes nor a tag."""
+    if len(text) > _LONGEST_NUMBER:
+        return text
+    if (bare := text.strip("\xa0 ")) != text and "\xa0" in text:  # Pasted from a web page.
+        return text if isinstance(value := untagged(bare), str) or not bare else value
     try:
         if _INTEGER.fullmatch(text):
             return int(text)  # 010 is ten, as in YAML 1.2.

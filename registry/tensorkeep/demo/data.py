@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.datasets import load_digits, load_sample_images
 from torch.nn import functional
 
-from tensorkeep.samples.writing import write_arrays
+from tensorkeep.samples.hdf5_writer import write_arrays
 from tensorkeep.weights.signature import Signature
 
 SIGNATURE = Signature(layout="GRAYSCALE", size=8, scale=1 / 16, labels=list("0123456789"))

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from tensorkeep.errors import InvalidInputError
-from tensorkeep.evaluate.inputs import prepared
+from tensorkeep.evaluate.inputs import model_input
 from tensorkeep.evaluate.outputs import class_scores
 from tensorkeep.samples.sequence import Samples
+from tensorkeep.tasks import Progress
 from tensorkeep.weights.signature import Signature
 
-Progress = Callable[[int, int], None] | None
-WORST = 32
+WORST_SAMPLES = 32
 MAX_CONFUSION_CLASSES = 1000
 
 
@@ -45,9 +45,9 @@ class Classification:
     amp: bool = False
 
     def check(self, signature: Signature) -> None:
-        """Raise now for what would fail with every checkpoint."""
+        """Read the first batch, to raise early an error that every checkpoint would run into."""
         with self._samples as samples:
-            next(replace(self, batch_size=1)._batches(samples, signature))
+            next(self._batches(samples, signature, 1))
 
     @property
     def _group(self) -> str:
@@ -67,7 +67,7 @@ class Classification:
         model: torch.nn.Module,
         device: torch.device,
         signature: Signature,
-        progress: Progress = None,
+        progress: Progress | None = None,
     ) -> Scores:
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
         dtype = next(floats, None)
@@ -75,14 +75,14 @@ class Classification:
         guesses, losses, done = [], [], 0
         model.eval()
         with self._samples as samples, torch.no_grad():
-            for inputs, labels in self._batches(samples, signature):
+            for inputs, labels in self._batches(samples, signature, self.batch_size):
                 with torch.autocast(device.type, enabled=self.amp):
                     output = model(inputs.to(device, dtype))
                 scores = _log_probabilities(output, len(inputs), signature)
                 classes = scores.shape[1]
                 self._check_range(labels, classes, done)
                 truths.append(torch.tensor(labels))
-                # argmax takes NaN for the greatest, which would count as a guess.
+                # argmax treats NaN as the greatest score, so mark such a sample with -1 instead.
                 guesses.append(torch.where(scores.isnan().any(1), -1, scores.argmax(1)))
                 losses.append(-scores.gather(1, truths[-1][:, None])[:, 0])
                 done += len(labels)
@@ -109,9 +109,9 @@ class Classification:
         )
 
     def _batches(
-        self, samples: Samples, signature: Signature
+        self, samples: Samples, signature: Signature, size: int
     ) -> Iterator[tuple[torch.Tensor, list[int]]]:
-        """A batch also ends where the samples' size changes, as photographs' sizes do."""
+        """Yield inputs and labels. A batch ends early where the next image has another shape."""
         if not len(samples):
             raise InvalidInputError(f"{self.data} holds no samples to score.")
         signature = replace(signature, input=self.input or signature.input)
@@ -119,8 +119,8 @@ class Classification:
         inputs: list[torch.Tensor] = []
         labels: list[int] = []
         for index, sample in enumerate(samples):
-            image = prepared(self._field(sample, signature.input, "--input", index), signature)
-            if inputs and (len(inputs) == self.batch_size or image.shape != inputs[0].shape):
+            image = model_input(self._field(sample, signature.input, "--input", index), signature)
+            if inputs and (len(inputs) == size or image.shape != inputs[0].shape):
                 yield torch.stack(inputs), labels
                 inputs, labels = [], []
             inputs.append(image)
@@ -139,7 +139,7 @@ class Classification:
         return sample[name]
 
     def _class(self, label: Any, names: dict[str, int], index: int) -> int:
-        """A label is a class number, a class name or a one-hot vector."""
+        """The class number for a label, which is a number, a class name or a one-hot vector."""
         array = np.asarray(label).squeeze()
         value = array.item() if array.ndim == 0 else array
         if isinstance(value, bytes):
@@ -194,7 +194,7 @@ def _log_probabilities(output: Any, batch: int, signature: Signature) -> torch.T
 def _confusion(
     truth: torch.Tensor, guess: torch.Tensor, classes: int, signature: Signature
 ) -> dict[str, Any]:
-    """A row for each true class and a column for each predicted one."""
+    """The confusion matrix: a row for each true class and a column for each predicted one."""
     matrix = []
     if classes <= MAX_CONFUSION_CLASSES:
         counts = torch.bincount(truth * classes + guess, minlength=classes**2)
@@ -203,8 +203,9 @@ def _confusion(
 
 
 def _worst(truth: torch.Tensor, guess: torch.Tensor, loss: torch.Tensor) -> list[dict[str, Any]]:
+    """The samples with the highest loss."""
     finite = loss.nan_to_num()  # JSON has no infinity.
     return [
         {"index": i, "label": int(truth[i]), "predicted": int(guess[i]), "loss": float(finite[i])}
-        for i in finite.argsort(descending=True, stable=True)[:WORST].tolist()
+        for i in finite.argsort(descending=True, stable=True)[:WORST_SAMPLES].tolist()
     ]

@@ -12,10 +12,10 @@ from tensorkeep.weights.signature import CHANNELS, Signature
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
-def prepared(sample: Any, signature: Signature) -> torch.Tensor:
-    """One sample as channels, height, width. Colour samples are taken to be RGB.
+def model_input(sample: Any, signature: Signature) -> torch.Tensor:
+    """Convert a sample to a tensor of channels, height and width. Colour is taken to be RGB.
 
-    What is not an image, such as a vector of features, is only scaled.
+    A sample that is not an image, such as a vector of features, is only scaled.
     """
     array = np.asarray(sample)
     if array.dtype.kind not in "biuf":
@@ -41,6 +41,7 @@ def prepared(sample: Any, signature: Signature) -> torch.Tensor:
 
 
 def _channels_first(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor as channels, height and width; None if its shape is not an image's."""
     if tensor.ndim == 4 and len(tensor) == 1:
         return _channels_first(tensor[0])
     if tensor.ndim == 2:
@@ -57,7 +58,7 @@ def _channels_first(tensor: torch.Tensor) -> torch.Tensor | None:
 def _in_layout(image: torch.Tensor, layout: str | None) -> torch.Tensor:
     if layout is None:
         return image
-    image = image[:3]  # Without alpha.
+    image = image[:3]  # Drop the alpha channel.
     if CHANNELS[layout] == 1:
         return image if len(image) == 1 else torch.tensordot(torch.tensor(_LUMA), image, 1)[None]
     image = image.expand(3, -1, -1)
@@ -74,6 +75,7 @@ def _resized(image: torch.Tensor, signature: Signature) -> torch.Tensor:
 
 
 def _per_channel(values: Any, sample: torch.Tensor, signature: Signature) -> torch.Tensor:
+    """Shape a mean or a std so that it broadcasts over the sample."""
     numbers = torch.tensor(values)
     if numbers.ndim == 0:
         return numbers

@@ -9,7 +9,10 @@ from tensorkeep.errors import InvalidInputError
 
 
 def class_scores(output: Any, wanted: str | int | None) -> torch.Tensor:
-    """The output of that name or position, else the last tensor. A lone tensor has every name."""
+    """The output with the name or position `wanted`, or the last tensor if that is None.
+
+    If the model returns a single tensor, that is the answer whatever is wanted.
+    """
     if isinstance(output, torch.Tensor):
         return output
     tensors = {name: value for name, value in _named(output) if isinstance(value, torch.Tensor)}
@@ -33,6 +36,7 @@ def class_scores(output: Any, wanted: str | int | None) -> torch.Tensor:
 
 
 def _named(output: Any) -> list[tuple[str, Any]]:
+    """The parts of a mapping, a sequence or an object, each with its name or position."""
     if isinstance(output, Mapping):
         return [(str(name), value) for name, value in output.items()]
     if isinstance(output, tuple | list):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tensorkeep.errors import NotFoundError
 from tensorkeep.formats import reader
-from tensorkeep.formats.kinds import looks_like_checkpoint
-from tensorkeep.formats.names import SUFFIXES, Hints, hints, stem
+from tensorkeep.formats.file_kinds import looks_like_checkpoint
+from tensorkeep.formats.filenames import SUFFIXES, Hints, hints, stem
 
 # Unlike Path's, these answer False where access is denied.
 _is_dir, _is_file = os.path.isdir, os.path.isfile
@@ -29,7 +29,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Group:
+class RunFiles:
     """The candidates of one run, and the YAML files that are its config."""
 
     name: str
@@ -38,7 +38,8 @@ class Group:
     configs: list[Path]
 
 
-def discover(path: Path) -> list[Group]:
+def discover(path: Path) -> list[RunFiles]:
+    """The runs under a path, each with a name that is unique among them."""
     if not os.path.lexists(path):
         raise NotFoundError(f"Nothing to import: {path} does not exist.")
     root = Path(os.path.normpath(path.absolute()))
@@ -49,28 +50,29 @@ def discover(path: Path) -> list[Group]:
         beside = [*config_folders(found.parent), *config_folders(home)]
         homes[home].append(_claimed(candidate, beside))
 
-    groups: dict[str, Group] = {}
+    groups: dict[str, RunFiles] = {}
     for home, candidates in homes.items():
         families = _families(candidates)
         for family, members in families.items():
-            # A folder that holds one run gives it its name; else the files' names have to.
+            # The only run in a folder is named for the folder. Several are named for their files.
             alone = len(families) == 1 and not members[0].own and home.is_relative_to(root)
             wanted = _run_name(root, home, "" if alone else family)
             choices = (f"{wanted}_{n}" if n else wanted for n in count())
             name = next(choice for choice in choices if choice not in groups)
             configs = _configs(members, home, rivals=families.keys() - {family})
-            groups[name] = Group(name, f"{home}:{family}", members, configs)
+            groups[name] = RunFiles(name, f"{home}:{family}", members, configs)
     return list(groups.values())
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """The files and folders that may be checkpoints. `seen` guards against loops of links."""
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     try:
         entries = sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path))
     except OSError:
-        yield folder  # Reading it fails in turn, and is reported.
+        yield folder  # The import then fails to read the folder too, and reports it.
         return
     taken = reader.members(folder, {entry.name for entry in entries})
     if taken:
@@ -89,7 +91,10 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _placed(path: Path) -> tuple[Path, Candidate]:
-    """The folder that names a candidate's run: the nearest one whose own name says something."""
+    """The folder of a path's run, and the path as a candidate.
+
+    That folder is the nearest one above whose name is neither generic nor a step.
+    """
     home = path.parent
     if not _is_dir(path) or path.suffix in SUFFIXES:
         found = hints(stem(path.name))
@@ -104,12 +109,13 @@ def _placed(path: Path) -> tuple[Path, Candidate]:
         found, home = hints("final"), path  # The model that a training leaves when it ends.
     else:
         found = replace(found, last=found.position is None and "best" not in path.name)
-    while home.name and not _tells(home.name):
+    while home.name and not _is_distinctive(home.name):
         home = home.parent
     return home, Candidate(path, found)
 
 
 def _names_a_step(folder: Path, *, numbered: bool) -> bool:
+    """Whether a folder holds one step of a run. `numbered`: the file has its own number."""
     found = hints(folder.name)
     if found.step is not None or found.epoch is not None:
         return True
@@ -120,18 +126,23 @@ def _names_a_step(folder: Path, *, numbered: bool) -> bool:
     return bool(re.match("checkpoint|ckpt|snapshot", above or folder.name, re.I))
 
 
-def _tells(folder_name: str) -> bool:
+def _is_distinctive(folder_name: str) -> bool:
+    """Whether a folder's name could identify a run, which "checkpoints" or "output" cannot."""
     return bool(hints(folder_name).family) or any(map(str.isdigit, folder_name))
 
 
 def _config_folders(folder: Path) -> list[Path]:
+    """The subfolders that hold YAML files and may be named for a run, longest name first."""
     holders = {path.parent for path in _yaml(folder, "*/")}
     named = (holder for holder in holders if hints(holder.name).family)
     return sorted(named, key=lambda holder: (-len(holder.name), holder))
 
 
 def _claimed(candidate: Candidate, beside: list[Path]) -> Candidate:
-    """With a folder `tumor_1/` beside it, `network_tumor_1.pt` is of that run, not at step 1."""
+    """Assign a candidate to a config folder beside it whose name is part of the file's.
+
+    With a folder `tumor_1/` beside it, `network_tumor_1.pt` belongs to that run and is not step 1.
+    """
     name = stem(candidate.path.name)
     for folder in beside:
         if folder.name in name and not candidate.path.is_relative_to(folder):
@@ -142,6 +153,7 @@ def _claimed(candidate: Candidate, beside: list[Path]) -> Candidate:
 
 
 def _families(candidates: list[Candidate]) -> dict[str, list[Candidate]]:
+    """Split one folder's candidates into runs, by what is left of their names."""
     families: dict[str, list[Candidate]] = defaultdict(list)
     for candidate in candidates:
         families[candidate.hints.family].append(candidate)
@@ -156,10 +168,10 @@ def _families(candidates: list[Candidate]) -> dict[str, list[Candidate]]:
 
 def _run_name(root: Path, home: Path, family: str) -> str:
     below = home.relative_to(root).parts if home.is_relative_to(root) else ()
-    parts = list(filter(_tells, below))
+    parts = list(filter(_is_distinctive, below))
     if not family:
-        # The folders further up too, until one is named: "version_0" alone could be anyone's.
-        for part in filter(_tells, reversed(home.parts[: len(home.parts) - len(below)])):
+        # "version_0" alone identifies no run, so add folders above until one has a real name.
+        for part in filter(_is_distinctive, reversed(home.parts[: len(home.parts) - len(below)])):
             if not all(map(_ANONYMOUS.fullmatch, parts)):
                 break
             parts.insert(0, part)
@@ -168,6 +180,7 @@ def _run_name(root: Path, home: Path, family: str) -> str:
 
 
 def _configs(members: list[Candidate], home: Path, rivals: set[str]) -> list[Path]:
+    """The YAML files of a run. `rivals` are the families of the other runs in its folder."""
     candidate = members[0]
     numbered = any(member.hints.position is not None for member in members)
     between = [folder for folder in candidate.path.parents if folder.is_relative_to(home)]
@@ -176,7 +189,7 @@ def _configs(members: list[Candidate], home: Path, rivals: set[str]) -> list[Pat
         files = _yaml(folder)
         named = [path for name in names for path in files if path.stem == name]
         if rivals and folder != candidate.own:
-            # It may be anyone's, unless it is the only one beside a training's several networks.
+            # A YAML file may be another run's. Take a lone one, if it is not named for another.
             sole = numbered and len(files) == 1
             files = [f for f in files if sole and not any(r and r in f.stem for r in rivals)]
         if found := named[:1] or files:

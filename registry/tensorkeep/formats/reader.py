@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tensorkeep.formats import dcp, torch_save
-from tensorkeep.formats.kinds import kind_of
-from tensorkeep.formats.limits import UnreadableError, part, reading
+from tensorkeep.formats import dcp_folder, torch_save
+from tensorkeep.formats.budget import UnreadableError, part, reading
+from tensorkeep.formats.file_kinds import kind_of
 
 INDEX = ".index.json"
 _WEIGHTS = (
@@ -58,8 +58,8 @@ def read(path: Path, *, skim: bool = False) -> Contents:
 
 def members(folder: Path, names: set[str]) -> set[str]:
     """Those of the folder's files that together are one checkpoint; none if it is not one."""
-    if dcp.METADATA in names or any(name.endswith(".distcp") for name in names):
-        return {n for n in names if n.endswith(".distcp") or n in (dcp.METADATA, "meta.pt")}
+    if dcp_folder.METADATA in names or any(name.endswith(".distcp") for name in names):
+        return {n for n in names if n.endswith(".distcp") or n in (dcp_folder.METADATA, "meta.pt")}
     if not (weights := _weights(names)):
         return set()
     parts = {name for choices in _PARTS.values() for name in choices}
@@ -78,6 +78,7 @@ def shards(index: Path) -> set[str]:
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor within a value, with its path."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, Mapping | Namespace):
@@ -90,6 +91,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]
 
 
 def _weights(names: set[str]) -> list[str]:
+    """The files in a folder that hold a model's weights, the preferred one first."""
     found = [name for name in _WEIGHTS if name in names]
     if not found and names.intersection(_PARTS["optimizer"]):
         return sorted(names & {"model.pt", "model.pth"})[:1]
@@ -97,6 +99,7 @@ def _weights(names: set[str]) -> list[str]:
 
 
 def _checked(state: Any) -> Any:
+    """The state as a dict, or `UnreadableError` if it is not a checkpoint."""
     if isinstance(state, torch.Tensor):
         raise UnreadableError(
             f"holds a bare tensor of shape {tuple(state.shape)}, not a checkpoint"
@@ -167,8 +170,8 @@ def _folder(folder: Path, contents: Contents, skim: bool) -> dict[str, Any]:
             return _file(folder / name, contents, skim)
 
     names = {path.name for path in folder.iterdir()}
-    if dcp.METADATA in names or not (weights := _weights(names)):
-        state = dcp.load(folder, contents.inert, skim=skim)
+    if dcp_folder.METADATA in names or not (weights := _weights(names)):
+        state = dcp_folder.load(folder, contents.inert, skim=skim)
         # Lightning keeps all that is not sharded in this file.
         return dict(entry("meta.pt")) | state if "meta.pt" in names else state
 

@@ -6,10 +6,10 @@ from typing import IO, Any
 
 import torch
 
-from tensorkeep.formats.limits import MAX_GROWTH, Budget, UnreadableError
-from tensorkeep.formats.pickles import Name, parse
-from tensorkeep.formats.plain import to_plain
-from tensorkeep.formats.tensors import Tensors, allocate, storage_dtype
+from tensorkeep.formats.budget import MAX_GROWTH, SKIM_BYTES, Budget, UnreadableError
+from tensorkeep.formats.pickle_parser import Name, parse
+from tensorkeep.formats.pickled_tensors import PickledTensors, storage_dtype
+from tensorkeep.formats.unpickle import to_plain
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -26,6 +26,7 @@ def load(file: IO[bytes], inert: set[str], *, skim: bool = False) -> Any:
 
 
 def pickle_entry(archive: zipfile.ZipFile) -> str | None:
+    """The name of the archive's main pickle, or None if torch.save did not write it."""
     return next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
 
 
@@ -44,7 +45,7 @@ def _load_zip(file: IO[bytes], size: int, inert: set[str], skim: bool) -> Any:
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{name} is compressed in a way that torch does not read")
         stored = info.compress_type == zipfile.ZIP_STORED
-        if info.file_size > min(limit, size if stored else limit):
+        if info.file_size > (min(limit, size) if stored else limit):
             raise ValueError(f"{name} claims {info.file_size:,} bytes")
         budget.spend(info.file_size)
         if getattr(info, "CRC", None) == 0:
@@ -55,13 +56,13 @@ def _load_zip(file: IO[bytes], size: int, inert: set[str], skim: bool) -> Any:
         if archive.getinfo(f"{folder}data/{key}").file_size != nbytes:
             raise ValueError(f"storage {key} does not hold the {nbytes:,} bytes claimed")
         with opened(f"data/{key}", nbytes) as source:
-            return _fill(allocate(nbytes, skim), source)
+            return _read_storage(source, nbytes, skim)
 
     if f"{folder}byteorder" in names and opened("byteorder", 16).read(16) == b"big":
         raise UnreadableError("was saved on a big-endian machine; load and save it again here")
     limit = MAX_GROWTH * size
     data = opened("data.pkl", limit).read(limit)
-    return to_plain(parse(io.BytesIO(data), len(data)), inert, Tensors(read, size))
+    return to_plain(parse(io.BytesIO(data), len(data)), inert, PickledTensors(read, size))
 
 
 def _load_legacy(file: IO[bytes], size: int, inert: set[str], skim: bool) -> Any:
@@ -92,18 +93,21 @@ def _load_legacy(file: IO[bytes], size: int, inert: set[str], skim: bool) -> Any
         if held != nbytes:
             raise ValueError(f"storage {key} does not hold the {nbytes:,} bytes claimed")
         file.seek(offset)
-        return _fill(allocate(nbytes, skim), file)
+        return _read_storage(file, nbytes, skim)
 
-    return to_plain(pickle, inert, Tensors(read, size))
+    return to_plain(pickle, inert, PickledTensors(read, size))
 
 
-def _fill(target: torch.Tensor, source: IO[bytes]) -> torch.Tensor:
-    if not target.is_meta:
-        view = target.numpy().data
-        for start in range(0, len(view), _CHUNK):
-            wanted = min(_CHUNK, len(view) - start)
-            chunk = source.read(wanted)
-            if len(chunk) != wanted:
-                raise EOFError("the file ends inside a tensor")
-            view[start : start + wanted] = chunk
+def _read_storage(source: IO[bytes], nbytes: int, skim: bool) -> torch.Tensor:
+    """The next bytes; when skimming, a placeholder on the meta device unless they are few."""
+    if skim and nbytes > SKIM_BYTES:
+        return torch.empty(nbytes, dtype=torch.uint8, device="meta")
+    target = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    view = target.numpy().data
+    for start in range(0, len(view), _CHUNK):
+        wanted = min(_CHUNK, len(view) - start)
+        chunk = source.read(wanted)
+        if len(chunk) != wanted:
+            raise EOFError("the file ends inside a tensor")
+        view[start : start + wanted] = chunk
     return target

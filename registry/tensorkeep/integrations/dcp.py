@@ -25,22 +25,21 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from tensorkeep.api.distributed import save_shares
-from tensorkeep.api.reading import reading
-from tensorkeep.api.registry import Registry
-from tensorkeep.api.run import Run
+from tensorkeep.api.registry import Registry, backend_of
+from tensorkeep.api.run import Run, owned_run_of
+from tensorkeep.backend.reads import reading
+from tensorkeep.distributed.join import Joined, Share
+from tensorkeep.distributed.shards import Shard, ShardCapturer
 from tensorkeep.errors import ConflictError, InvalidInputError
 from tensorkeep.records import Checkpoint
 from tensorkeep.store import tree
 from tensorkeep.store.tree import Node, Where
 from tensorkeep.weights import entries
-from tensorkeep.weights.capture import Captured
-from tensorkeep.weights.cropping import Cropped
-from tensorkeep.weights.joining import Joined, Share
-from tensorkeep.weights.loading import load_nodes
-from tensorkeep.weights.shards import Shard, ShardCapturer
-from tensorkeep.weights.stored import Stored
-from tensorkeep.weights.transfer import dtype_named, transfer
+from tensorkeep.weights.load.crop import CroppedCheckpoint
+from tensorkeep.weights.load.into_tensors import dtype_named, transfer
+from tensorkeep.weights.load.new_state import load_nodes
+from tensorkeep.weights.save.capture import Captured
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 __all__ = ["RegistryReader", "RegistryWriter"]
 
@@ -53,27 +52,44 @@ def _done(value: T) -> Future[T]:
     return future
 
 
-def _refuse_id(checkpoint_id: object) -> None:
-    if checkpoint_id is not None:
-        raise InvalidInputError(
-            f"A registry has no place for checkpoint_id={checkpoint_id!r}. Leave it out: the "
-            "writer takes a step, and the reader a reference."
-        )
-
-
-class RegistryWriter(StorageWriter):
-    """For one `dcp.save` or `dcp.async_save`, after which `checkpoint` is what it made."""
-
-    def __init__(self, run: Run, *, step: int, metrics: Mapping[str, Any] | None = None) -> None:
-        self.checkpoint: Checkpoint | None = None
-        self._run, self._step, self._metrics = run, step, metrics
+class _WithoutCheckpointId:
+    """DCP's `checkpoint_id` is a path, which means nothing to a registry."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        _refuse_id(checkpoint_id)
+        if checkpoint_id is not None:
+            raise InvalidInputError(
+                f"A registry has no place for checkpoint_id={checkpoint_id!r}. Leave it out: the "
+                "writer takes a step, and the reader a reference."
+            )
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
+
+
+class RegistryWriter(_WithoutCheckpointId, StorageWriter):
+    """Makes one `dcp.save` or `dcp.async_save` write a checkpoint of a run.
+
+    Every rank makes one. Give DCP no `checkpoint_id`. DCP wraps an error of the save in its own
+    `CheckpointException`.
+
+    Args:
+        run: The run to save to. With several ranks, start it with `distributed=True`.
+        step: The whole number that names the checkpoint, as in `"detector@1200"`.
+        metrics: Numbers that `@best` and policies rank it by. They are logged too.
+
+    Attributes:
+        checkpoint: The `Checkpoint`, once the save has ended; None before.
+
+    Example:
+        with registry.start_run("detector") as run:
+            writer = RegistryWriter(run, step=100, metrics={"val_loss": 0.4})
+            dcp.save({"model": model.state_dict()}, storage_writer=writer)
+    """
+
+    def __init__(self, run: Run, *, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        self.checkpoint: Checkpoint | None = None
+        self._run, self._step, self._metrics = owned_run_of(run), step, metrics
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
@@ -82,19 +98,19 @@ class RegistryWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        if len(plans) != self._run._team.size:
+        if len(plans) != self._run.ranks.size:
             raise InvalidInputError(
                 f"{len(plans)} ranks take part in this save, but the run has "
-                f"{self._run._team.size}. Pass distributed=True to start_run on every rank, and "
+                f"{self._run.ranks.size}. Pass distributed=True to start_run on every rank, and "
                 "save from all of them, with collectives."
             )
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        # This commits too: `finish` runs on one rank only, and each must hear the outcome.
+        # Commit here, since `finish` runs on one rank only and every rank must learn the outcome.
         capture = partial(_capture, plan, planner)
-        self.checkpoint = save_shares(
-            self._run, capture, _join, self._step, self._metrics, background=False
+        self.checkpoint = self._run.save_captured(
+            capture, _join, self._step, self._metrics, background=False
         ).result()
         return _done(
             [WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items]
@@ -105,7 +121,7 @@ class RegistryWriter(StorageWriter):
 
 
 def _capture(plan: SavePlan, planner: SavePlanner) -> Captured:
-    """The tree of this share is the paths that the rank knows, and the nodes that it writes."""
+    """Capture what this rank writes. Its tree is a pair: all its paths, and its written nodes."""
     paths: dict[str, Where] = plan.planner_data or {}
     optimizers = {
         path[: path.index("param_groups")] for path in paths.values() if "param_groups" in path
@@ -127,11 +143,15 @@ def _capture(plan: SavePlan, planner: SavePlanner) -> Captured:
 
 @dataclass
 class _Leaf:
+    """Marks a node that is already encoded, to tell it from the dicts around it."""
+
     node: Node
 
 
-class _Nesting(tree.Encoder):
-    def foreign(self, value: Any, where: Where) -> Node | None:
+class _NestedEncoder(tree.Encoder):
+    """Encodes the nested dicts that `_join` builds from DCP's flat paths."""
+
+    def encode(self, value: Any, where: Where = ()) -> Node:
         if isinstance(value, _Leaf):
             return value.node
         if type(next(iter(value), None)) is int:  # A list, from which DCP drops empty dicts.
@@ -139,11 +159,9 @@ class _Nesting(tree.Encoder):
         node = self._mapping(value, where)
         return node | {"optimizer": True} if where and "param_groups" in value else node
 
-    def encode(self, value: Any, where: Where = ()) -> Node:
-        return self.foreign(value, where)
-
 
 def _join(shares: Sequence[Share]) -> Joined:
+    """Merge the ranks' shares into one tree, nested as the state was before DCP flattened it."""
     joined = Joined()
     nodes: dict[Where, Node] = {}
     for share in shares:
@@ -159,7 +177,7 @@ def _join(shares: Sequence[Share]) -> Joined:
             for key in path[:-1]:
                 parent = parent.setdefault(key, {})
             parent[path[-1]] = _Leaf(nodes[path])
-    joined.tree = _Nesting().encode(nested)
+    joined.tree = _NestedEncoder().encode(nested)
     return joined
 
 
@@ -179,12 +197,13 @@ def _leaves(node: Node, where: Where, *, optimizers: bool) -> Iterator[tuple[Whe
             yield from _leaves(child, path, optimizers=optimizers)
 
 
-def _flattened(stored: Stored) -> dict[str, tuple[Where, Node]]:
+def _flattened(stored: StoredCheckpoint) -> dict[str, tuple[Where, Node]]:
+    """Each value's path and node, by the dotted name that DCP knows it under."""
     leaves = _leaves(stored.manifest.tree, (), optimizers=not stored.checkpoint.slimmed)
     return {".".join(map(str, path)): (path, node) for path, node in leaves}
 
 
-def _metadata(stored: Stored) -> Metadata:
+def _metadata(stored: StoredCheckpoint) -> Metadata:
     described: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
     leaves = _flattened(stored)
     for name, (_, node) in leaves.items():
@@ -198,8 +217,8 @@ def _metadata(stored: Stored) -> Metadata:
     return Metadata(described, {name: path for name, (path, _) in leaves.items()})
 
 
-def _read(plan: LoadPlan, planner: LoadPlanner, stored: Stored) -> None:
-    cropped, leaves = Cropped.of(stored), _flattened(stored)
+def _read(plan: LoadPlan, planner: LoadPlanner, stored: StoredCheckpoint) -> None:
+    cropped, leaves = CroppedCheckpoint.of(stored), _flattened(stored)
     tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
     others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
     targets = [planner.resolve_tensor(item).detach() for item in tensors]
@@ -218,21 +237,33 @@ def _read(plan: LoadPlan, planner: LoadPlanner, stored: Stored) -> None:
         planner.load_bytes(item, buffer)
 
 
-class RegistryReader(StorageReader):
-    """For `dcp.load`, of any checkpoint in the registry. `checkpoint` is what `ref` names."""
+class RegistryReader(_WithoutCheckpointId, StorageReader):
+    """Makes `dcp.load` read a checkpoint from a registry, however it was saved.
+
+    Every rank makes one. Give DCP no `checkpoint_id`. The load fails if the ranks would read
+    different checkpoints, so name a step or an id while the run is still saving.
+
+    Args:
+        registry: The registry that holds the checkpoint.
+        ref: A reference such as `"detector@1200"`, or a `Checkpoint`.
+
+    Attributes:
+        checkpoint: The `Checkpoint` that `ref` named when the reader was made.
+
+    Raises:
+        NotFoundError: No checkpoint matches.
+        CorruptError: Its manifest is damaged.
+
+    Example:
+        state = {"model": model.state_dict()}
+        dcp.load(state, storage_reader=RegistryReader(registry, "detector@100"))
+    """
 
     def __init__(self, registry: Registry, ref: str | Checkpoint) -> None:
         self.checkpoint = registry.get(ref)
-        self._source = registry._source
+        self._backend = backend_of(registry)
         # Read here, because DCP turns what `read_metadata` raises into an AssertionError.
-        self._metadata = reading(self._source, self.checkpoint.ref, _metadata)
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        _refuse_id(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
+        self._metadata = reading(self._backend, self.checkpoint.ref, _metadata)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._metadata
@@ -254,5 +285,5 @@ class RegistryReader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        reading(self._source, self.checkpoint.ref, partial(_read, plan, planner))
+        reading(self._backend, self.checkpoint.ref, partial(_read, plan, planner))
         return _done(None)

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import signal
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,23 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 
-from tensorkeep.api.reading import reading
-from tensorkeep.api.registry import Registry
-from tensorkeep.api.run import Run
+from tensorkeep.api.registry import Registry, backend_of
+from tensorkeep.api.run import Run, owned_run_of
+from tensorkeep.backend.reads import reading
 from tensorkeep.errors import ConflictError, InvalidInputError, MismatchError, NotFoundError
-from tensorkeep.integrations.frameworks import WantedRun, from_every_rank, numbers_in
+from tensorkeep.integrations.frameworks import RunOptions, Stopping, from_every_rank, numbers_in
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import DEFAULT_PROJECT, parse_run
-from tensorkeep.retention.policy import Keep
+from tensorkeep.retention.policy import Keep, rankings
 from tensorkeep.store import tree
 from tensorkeep.store.folder import explained
-from tensorkeep.weights.loading import load_nodes
-from tensorkeep.weights.shards import is_dtensor
+from tensorkeep.training.stop_request import StopOn
+from tensorkeep.weights.entries import is_subclass, walk
+from tensorkeep.weights.load.into_state import Restore
+from tensorkeep.weights.load.new_state import load_nodes
 from tensorkeep.weights.signature import Signature
-from tensorkeep.weights.stored import Stored
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
+from tensorkeep.weights.tensor_subclasses import is_dtensor
 
 __all__ = ["RegistryCallback", "export_pretrained"]
 
@@ -36,7 +41,40 @@ _NOT_COPIED = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 
 class RegistryCallback(TrainerCallback):
-    """Records what the Trainer logs and saves. Its own folders are left to `save_total_limit`."""
+    """A Transformers callback that records what a `Trainer` logs and saves in a registry.
+
+    Each time the Trainer saves, it stores the weights, the optimizer, the scheduler, the random
+    generators, and the config and tokenizer files. The Trainer still writes its own folders: set
+    `save_total_limit=1` to keep them few. It works on one device and with DDP.
+
+    Args:
+        registry: The registry to save to.
+        name: The run, as `"name"` or `"project/name"`. A taken one gets a number added, unless
+            `resume` is set.
+        project: The run's project, if `name` does not give one.
+        config: The run's config. By default the Trainer's arguments, with the model's config
+            under `model`.
+        keep: The run's retention policy, applied after each save. With `load_best_model_at_end`,
+            it gains a `best` rule for that metric.
+        resume: Continue the run of that name, or start it. Pass the result of `restore` to `train`,
+            which raises `ConflictError` if it would start again from step 0.
+        signature: How to feed the model and read its output, for `tensorkeep eval`.
+        stop_on: The signals, such as `[signal.SIGTERM]`, on which to save at the end of the step
+            and return from `train`. The run is then `interrupted`.
+
+    Attributes:
+        run: The `Run`, on rank 0 while `train` runs; otherwise None.
+        interrupted: Whether the last `train` was cut short by `stop_on`. All ranks agree.
+
+    Raises:
+        InvalidInputError: The name, `keep` or `stop_on` cannot be used. `train` raises it too,
+            under FSDP, DeepSpeed or tensor parallelism.
+
+    Example:
+        callback = RegistryCallback(registry, "gpt", keep=tk.Keep(last=3), resume=True)
+        trainer = Trainer(model, arguments, train_dataset=data, callbacks=[callback])
+        trainer.train(resume_from_checkpoint=callback.restore(trainer))
+    """
 
     def __init__(
         self,
@@ -48,28 +86,45 @@ class RegistryCallback(TrainerCallback):
         keep: Keep | None = None,
         resume: bool = False,
         signature: Signature | None = None,
+        stop_on: StopOn = None,
     ) -> None:
         self.run: Run | None = None
-        """On rank 0, while `train` runs."""
-        self._wanted = WantedRun(
+        self.interrupted = False
+        self._stopping = Stopping(stop_on)
+        self._saved_step: int | None = None
+        self._options = RunOptions(
             registry, parse_run(name, project), config, keep, resume, signature
         )
         self._restored: Checkpoint | None = None
 
     def restore(self, trainer: Trainer, ref: str | Checkpoint | None = None) -> str | None:
-        """The value for `train(resume_from_checkpoint=…)`: a folder made from the checkpoint.
+        """Write a checkpoint as a folder that the Trainer can resume from. Every rank calls this.
 
-        Without `ref`, it is the run's latest if `resume` was given; None if there is none.
+        Args:
+            trainer: The Trainer that will resume. Its model gets the checkpoint's weights.
+            ref: A reference, to any run, or a `Checkpoint`. By default this run's latest, if the
+                callback was given `resume=True`.
+
+        Returns:
+            The value for `train(resume_from_checkpoint=…)`: a folder under
+            `output_dir/tensorkeep-restored`, or None if there is nothing to resume.
+
+        Raises:
+            NotFoundError: No checkpoint matches `ref`, or the one that `load_best_model_at_end`
+                needs was removed.
+            MismatchError: The checkpoint does not fit the model, has no optimizer state, or was
+                not saved by this callback.
+            InvalidInputError: The Trainer uses FSDP, DeepSpeed or tensor parallelism.
         """
-        registry, args = self._wanted.registry, trainer.args
+        registry, args = self._options.registry, trainer.args
         _refuse_sharding(args, trainer.model)
-        found = self._wanted.latest() if ref is None else registry.get(ref)
+        found = self._options.latest() if ref is None else registry.get(ref)
         self._restored = checkpoint = from_every_rank(found)[0]
         if checkpoint is None:
             return None
-        folder = _restored(args, checkpoint.step)
+        folder = _restored_folder(args, checkpoint.step)
         with registry.lease(checkpoint):
-            # The Trainer loads whichever names happen to match. This checks them all.
+            # The Trainer skips weights whose names do not match, so load here to check them all.
             if trainer.model is not None:
                 registry.load_into(trainer.model, checkpoint, key="model")
             if args.should_save:
@@ -81,23 +136,34 @@ class RegistryCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        model, wanted = kwargs["model"], self._wanted
+        model, options = kwargs["model"], self._options
         _refuse_sharding(args, model)
-        if self.run:  # The last `train` raised, of which a callback is not told.
-            self.run._close("failed")
-        if not state.global_step and (latest := wanted.latest()):
+        if signal.SIGTERM in self._stopping.signals and vars(args).get("enable_jit_checkpoint"):
+            raise InvalidInputError(
+                "With enable_jit_checkpoint the Trainer answers SIGTERM itself, and what it saves "
+                "then never reaches the registry. Turn that off: `stop_on` takes its place."
+            )
+        if self.run:  # The last `train` raised, and the Trainer has no hook for that.
+            owned_run_of(self.run).close("failed")
+        if not state.global_step and (latest := options.latest()):
             raise ConflictError(
                 f"The Trainer is about to start from step 0, but {latest} is there to resume. Call "
                 "trainer.train(resume_from_checkpoint=callback.restore(trainer))."
             )
+        if self._restored and self._restored.step == state.global_step:
+            again = partial(_reload_subclasses, kwargs["optimizer"])
+            reading(backend_of(options.registry), self._restored.ref, again)
+        self.interrupted, self._saved_step = False, None
+        self._stopping.begin()
         if not state.is_world_process_zero:
             return
         config = args.to_dict()
         if hasattr(getattr(model, "config", None), "to_dict"):
             config["model"] = model.config.to_dict()
-        self.run = replace(wanted, keep=_keeping_best(wanted.keep, args)).start(config)
+        options = replace(options, keep=_keeping_best(options.keep, args))
+        self.run = options.start(config, self._stopping)
         if self._restored and self._restored.step == state.global_step:
-            self.run._resumed_from(self._restored)
+            owned_run_of(self.run).resumed_from(self._restored)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -105,10 +171,29 @@ class RegistryCallback(TrainerCallback):
         if self.run:
             self.run.log(numbers_in(kwargs["logs"]), step=state.global_step)
 
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        ending = control.should_training_stop or state.global_step >= state.max_steps
+        if not ending and self._stopping.asked():
+            self.interrupted = control.should_training_stop = True
+            # An epoch's own save is better, since it has the metrics of the epoch's evaluation.
+            if not (args.save_strategy == "epoch" and _at_epoch_end(state)):
+                control.should_save = True
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """The Trainer also ends an epoch that was cut short, and would evaluate and save again."""
+        if self.interrupted:
+            control.should_evaluate = control.should_evaluate and _at_epoch_end(state)
+            # With save_strategy="best", an evaluation may have called off the step's save.
+            control.should_save = self._saved_step != state.global_step
+
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        step = state.global_step
+        step = self._saved_step = state.global_step
         folder = Path(args.output_dir or "", f"checkpoint-{step}")
         own = "rng_state.pth" if args.world_size <= 1 else f"rng_state_{args.process_index}.pth"
         generators = from_every_rank(_unpickled(folder, own))
@@ -133,14 +218,32 @@ class RegistryCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         run, self.run = self.run, None
-        if run:
-            run.close()
+        try:
+            if run:
+                run.close("interrupted" if self.interrupted else "finished")
+        finally:
+            self._stopping.end()
         from_every_rank(None)  # So that every rank finds the last checkpoint.
         if self._restored and args.should_save:
-            folder = _restored(args, self._restored.step)
+            folder = _restored_folder(args, self._restored.step)
             if str(folder) != state.best_model_checkpoint:
                 shutil.rmtree(folder, ignore_errors=True)
         self._restored = None
+
+
+def _at_epoch_end(state: TrainerState) -> bool:
+    return float(state.epoch or 0).is_integer()
+
+
+def _reload_subclasses(optimizer: Any, stored: StoredCheckpoint) -> None:
+    """Load optimizer state that holds tensor subclasses, such as torchao's, a second time.
+
+    `restore` ran before the optimizer existed, so its file has only the parts of such tensors.
+    """
+    node = dict(tree.children(stored.manifest.tree))["optimizer"]
+    if any(is_subclass(each) for _, each in walk(node)):
+        plan = Restore(stored, {"optimizer": optimizer})
+        plan.apply(plan.read())
 
 
 def _refuse_sharding(args: TrainingArguments, model: Any) -> None:
@@ -152,12 +255,12 @@ def _refuse_sharding(args: TrainingArguments, model: Any) -> None:
 
 
 def _keeping_best(keep: Keep | None, args: TrainingArguments) -> Keep | None:
-    """What `load_best_model_at_end` loads must still be there after a resumption elsewhere."""
+    """Add a rule that keeps what `load_best_model_at_end` loads, for resuming on another host."""
     if keep is None or not args.load_best_model_at_end:
         return keep
     metric = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
-    rules = [keep.best] if isinstance(keep.best, str) else [*(keep.best or ())]
-    return replace(keep, best=[*rules, f"{metric}:{'max' if args.greater_is_better else 'min'}"])
+    direction = "max" if args.greater_is_better else "min"
+    return replace(keep, best=[*map(str, rankings(keep)), f"{metric}:{direction}"])
 
 
 def _unpickled(folder: Path, *names: str) -> dict[str, Any]:
@@ -169,12 +272,14 @@ def _unpickled(folder: Path, *names: str) -> dict[str, Any]:
         }
 
 
-def _restored(args: TrainingArguments, step: int) -> Path:
+def _restored_folder(args: TrainingArguments, step: int) -> Path:
     return Path(args.output_dir or "", _RESTORED, f"checkpoint-{step}")
 
 
 def _entries(registry: Registry, checkpoint: Checkpoint, *keys: str) -> list[Any]:
-    def load(stored: Stored) -> list[Any]:
+    """Load these top-level entries of a checkpoint that `RegistryCallback` saved."""
+
+    def load(stored: StoredCheckpoint) -> list[Any]:
         saved = dict(tree.children(stored.manifest.tree))
         if not saved.keys() >= {"model", "values", "files"}:
             raise MismatchError(
@@ -189,7 +294,7 @@ def _entries(registry: Registry, checkpoint: Checkpoint, *keys: str) -> list[Any
             )
         return load_nodes(stored, [saved[key] for key in keys])
 
-    return reading(registry._source, checkpoint.ref, load)
+    return reading(backend_of(registry), checkpoint.ref, load)
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -212,9 +317,9 @@ def _write_for_resuming(
     registry: Registry, checkpoint: Checkpoint, args: TrainingArguments
 ) -> None:
     files, values, optimizer = _entries(registry, checkpoint, "files", "values", "optimizer")
-    folder, state = _restored(args, checkpoint.step), json.loads(bytes(files[_STATE]))
+    folder, state = _restored_folder(args, checkpoint.step), json.loads(bytes(files[_STATE]))
     if args.load_best_model_at_end and (step := state.get("best_global_step")):
-        best = _restored(args, step)
+        best = _restored_folder(args, step)
         state["best_model_checkpoint"] = str(best)
         if best != folder:
             _write_model(registry, _best_before(registry, checkpoint, step), best, {})
@@ -237,7 +342,25 @@ def _best_before(registry: Registry, checkpoint: Checkpoint, step: int) -> Check
 def export_pretrained(
     registry: Registry, ref: str | Checkpoint, folder: str | os.PathLike[str]
 ) -> Path:
-    """Write the weights, config and tokenizer of a checkpoint, for `from_pretrained`."""
+    """Write a checkpoint's weights, config and tokenizer as a folder for `from_pretrained`.
+
+    Args:
+        registry: The registry that holds the checkpoint.
+        ref: A reference such as `"gpt@best"`, or a `Checkpoint`.
+        folder: Where to write. It is created if need be, and files of the same names are replaced.
+
+    Returns:
+        The folder.
+
+    Raises:
+        NotFoundError: No checkpoint matches.
+        MismatchError: It was not saved by `RegistryCallback`.
+        CorruptError: It is damaged.
+
+    Example:
+        folder = export_pretrained(registry, "gpt@latest", "exported")
+        model = AutoModelForCausalLM.from_pretrained(folder)
+    """
     with registry.lease(ref) as checkpoint:
         (files,) = _entries(registry, checkpoint, "files")
         files.pop(_STATE, None)

@@ -8,30 +8,50 @@ from tensorkeep.catalog.checkpoints import Row
 from tensorkeep.catalog.database import Tx
 
 Ask = Callable[[Collection[str]], dict[str, str] | None]
-"""Asks MLflow which of these checkpoints are registered, and as what. None is no answer."""
+"""Asks MLflow which of these checkpoints are registered, and as what. None if it did not answer.
+
+The answer for a single checkpoint may be NO_ANSWER, or a `no_answer` with its cause.
+"""
 
 NO_ANSWER = "MLflow did not answer whether it is registered"
 
 
-class Protection:
-    """MLflow is asked outside the gate; inside it, an answer counts if nothing changed since."""
+def no_answer(cause: str) -> str:
+    """The answer for a checkpoint that MLflow cannot tell about, with the cause."""
+    return f"{NO_ANSWER} ({cause})"
 
-    def __init__(self, ask: Ask | None) -> None:
-        """With no way to ask, the last answers that the catalog remembers are used."""
-        self._ask = ask
+
+def no_answer_cause(answer: str) -> str | None:
+    """The cause inside a `no_answer`; empty or None for any other answer."""
+    return answer[len(NO_ANSWER) + 2 : -1] if answer.startswith(NO_ANSWER) else None
+
+
+class Protection:
+    """Collects the reasons to keep checkpoints.
+
+    MLflow cannot be asked inside the gate, so `consult` asks before. Inside it, an answer counts
+    only if the checkpoint's `mirrored` count is still the same.
+    """
+
+    def __init__(self, ask: Ask | None, at_source: Collection[str] = ()) -> None:
+        """Without `ask`, it goes by the last answers that the catalog has stored.
+
+        `at_source` has the ids of the checkpoints that the source of a copy still holds.
+        """
+        self._ask, self._at_source = ask, at_source
         self._answers: dict[str, tuple[int, str | None]] = {}
         self._held: dict[str, list[str]] = {}
 
     def look(self, tx: Tx) -> None:
         """Note the leases and watchers as this transaction sees them."""
-        self._held = defaultdict(list)
+        self._held = defaultdict(list, {each: ["kept by its source"] for each in self._at_source})
         for lease in holds.live(tx, "lease"):
             self._held[lease.subject].append(f"leased by {lease.note}")
         for checkpoint_id in evaluations.awaited(tx):
             self._held[checkpoint_id].append("waiting for eval --watch")
 
     def consult(self, rows: Iterable[Row]) -> bool:
-        """Ask about those that MLflow knows of. True if that brought a new protection to light."""
+        """Ask MLflow about those that it may know of. True if any of them has to stay."""
         new = {r.checkpoint.id: r for r in rows if r.mirrored and not self._answered(r)}
         if not new or self._ask is None:
             return False
@@ -46,7 +66,11 @@ class Protection:
         return answer is not None and answer[0] == row.mirrored
 
     def registered(self, row: Row) -> str | None:
-        """What MLflow said of it, if that is a reason to keep it."""
+        """What MLflow said, if that is a reason to keep it. A `no_answer` is cut to NO_ANSWER."""
+        said = self._said(row)
+        return NO_ANSWER if said and said.startswith(NO_ANSWER) else said
+
+    def _said(self, row: Row) -> str | None:
         if self._answered(row):
             return self._answers[row.checkpoint.id][1]
         return row.registered if self._ask is None else None
@@ -54,17 +78,18 @@ class Protection:
     def reasons(self, row: Row) -> list[str]:
         found = ["pinned"] if row.checkpoint.pinned else []
         found += dict.fromkeys(self._held.get(row.checkpoint.id, ()))
-        return [*found, answer] if (answer := self.registered(row)) else found
+        return [*found, answer] if (answer := self._said(row)) else found
 
     def allows(self, row: Row) -> bool:
         """Whether it is certain that nothing protects it. Call `look` first, inside the gate."""
         return not self.reasons(row) and (not row.mirrored or self._answered(row))
 
     def remember(self, tx: Tx, rows: Iterable[Row]) -> None:
-        """Keep the answers for listings, which do not wait for MLflow."""
+        """Store the answers in the catalog, for listings, which do not wait for MLflow."""
         for row in self.news(rows):
             checkpoints.update(tx, [row.checkpoint.id], registered=self.registered(row))
 
     def news(self, rows: Iterable[Row]) -> list[Row]:
+        """The rows for which MLflow's sure answer differs from the one in the catalog."""
         answered = (row for row in rows if self._answered(row))
         return [row for row in answered if self.registered(row) not in (NO_ANSWER, row.registered)]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from tensorkeep.catalog import blobs, holds, jobs
 from tensorkeep.catalog.database import Tx
+from tensorkeep.repository.blob_reader import BlobReader, DamagedBlobError, note_damage
+from tensorkeep.repository.job import Job, open_job
+from tensorkeep.repository.repository import Repository
 from tensorkeep.store.packs import Blob, Pack
-from tensorkeep.vault.jobs import Job, open_job
-from tensorkeep.vault.reading import BlobReader, DamagedBlobError, note_damage
-from tensorkeep.vault.vault import Vault
 
 log = logging.getLogger("tensorkeep")
 
@@ -21,11 +21,14 @@ def pin_located(job: Job, find: Callable[[Tx], Sequence[str]]) -> dict[str, Blob
         jobs.pin(tx, job.id, located)
         return located
 
-    return job.vault.changed(change)
+    return job.repo.changed(change)
 
 
 def swap_in(job: Job, old: dict[str, Blob], packs: Sequence[Pack]) -> list[Blob]:
-    """Commit the job: point each blob whose row is unchanged at its new copy. Returns those."""
+    """Commit the job: point each blob whose row is unchanged at its new copy. Returns those.
+
+    If the transaction is repeated after it has committed, it only looks the result up.
+    """
     fresh = [blob for pack in packs for blob in pack.blobs]
 
     def change(tx: Tx) -> list[Blob]:
@@ -48,23 +51,23 @@ def swap_in(job: Job, old: dict[str, Blob], packs: Sequence[Pack]) -> list[Blob]
     return job.commit(change)
 
 
-def repack(vault: Vault, name: str) -> int | None:
+def repack(repo: Repository, name: str) -> int | None:
     """Copy a pack's live blobs to a new one. Returns its size, or None if the pack stays."""
     try:
-        with open_job(vault, "repack") as job:
+        with open_job(repo, "repack") as job:
             located = pin_located(job, lambda tx: [blob.id for blob in blobs.in_pack(tx, name)])
             moving = sorted((b for b in located.values() if b.pack == name), key=lambda b: b.offset)
             packs = []
             if moving:
                 writer = job.new_pack()
                 for blob in moving:
-                    with BlobReader(vault.store, located) as reader:
+                    with BlobReader(repo.store, located) as reader:
                         blocks = ((block, stored) for block, stored, _ in reader.blocks(blob))
                         writer.add(blob.id, blob.size, blocks, blob.base)
                 packs.append(writer.finish())
             swap_in(job, located, packs)
             return packs[0].size if packs else None
     except DamagedBlobError as error:
-        if note_damage(vault, error.blob):
+        if note_damage(repo, error.blob):
             log.warning("%s was not rewritten: %s. Run `tensorkeep verify`.", name, error)
         return None

@@ -1,1 +1,1 @@
-"""Running statistics, and logged points on their way into and out of the catalog."""
+"""Running statistics, and the points of logged metrics."""

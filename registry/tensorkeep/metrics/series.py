@@ -1,34 +1,52 @@
-"""One metric's points as arrays: the line that counts, its statistics, and a version to draw."""
+"""`Series`: one metric's points as arrays, and how it is put together from stored segments."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkeep.catalog.points import Segment
-from tensorkeep.records import Summary
+from tensorkeep.metrics.chunks import Segment
+from tensorkeep.records import Summary, record
 
 _POINTS = np.dtype([("step", "<i8"), ("value", "<f8"), ("time", "<f8")])
 
 
-@dataclass(frozen=True, eq=False)
+@record("steps", "values", eq=False)
 class Series:
+    """One metric's points as NumPy arrays of one length, from `Registry.series`.
+
+    `len` counts the points. Indexing by a slice, a mask or an array of positions gives a `Series`.
+
+    Attributes:
+        steps: The step of each point, as int64.
+        values: The values as logged, NaN and infinities included, as float64.
+        times: When each was logged, in seconds since the epoch.
+
+    Example:
+        loss = registry.series("detector", "loss")
+        print(loss[loss.steps > 500].summary().mean)
+    """
+
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
     times: NDArray[np.float64]
-    """Seconds since the epoch."""
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, which: Any) -> "Series":
-        """By a slice, a mask or an array of positions."""
+        """Select points by a slice, a mask or an array of positions."""
         return Series(self.steps[which], self.values[which], self.times[which])
 
     def summary(self) -> Summary:
+        """Work out the statistics of the values.
+
+        Returns:
+            The count, mean, spread and range of the finite values, the last value, and how many
+            are not finite.
+        """
         finite = self.values[np.isfinite(self.values)]
         last = float(self.values[-1]) if len(self) else math.nan
         if not len(finite):
@@ -40,7 +58,15 @@ class Series:
         return Summary(len(finite), mean, std, low, high, last, len(self) - len(finite))
 
     def downsample(self, points: int = 2000) -> "Series":
-        """About that many points. Each stretch keeps its extremes, and one NaN or infinity."""
+        """Pick few enough points to draw, without losing spikes.
+
+        Args:
+            points: About how many finite points to keep.
+
+        Returns:
+            The first and last points; and of each stretch between them the lowest, the highest,
+            and one NaN or infinity if it has any. A series that is short enough is returned as is.
+        """
         if len(self) <= points:
             return self
         from tsdownsample import MinMaxDownsampler
@@ -55,20 +81,23 @@ class Series:
 
 
 def _replaced(earlier: NDArray[Any], segment: Segment, own: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which of a metric's earlier points a segment abandons. `own` are the segment's."""
+    """Mask the `earlier` points of a metric that a segment with the points `own` replaces."""
     steps: NDArray[np.int64] = earlier["step"]
     redone: NDArray[np.bool_] = steps >= own["step"][0] if len(own) else np.zeros(len(steps), bool)
     if segment.restored_step is None:
         return redone if len(own) else steps > (segment.rewound_to or 0)
-    # What was logged up to the restored checkpoint led to it, and stays. The times tell, also
-    # where the metric counts iterations and the checkpoints count epochs.
+    # Points logged before the restored checkpoint was saved led to it, so they stay. Times are
+    # compared too, since the metric may count iterations while the checkpoints count epochs.
     if segment.rewound_to is not None:
         redone |= earlier["time"] > segment.restored_from
     return redone & (steps > segment.restored_step)
 
 
 def assemble(segments: Sequence[tuple[Segment, bytes]], *, abandoned: bool = False) -> Series:
-    """The line by step; or, in logging order, the points that a rewind or a repeat replaced."""
+    """Join a metric's packed points into a series with one point for each step, in rising order.
+
+    With `abandoned`, give instead the points that a rewind or a repeat replaced, in logging order.
+    """
     parts = [np.frombuffer(packed, _POINTS) for _, packed in segments]
     logged = np.frombuffer(b"".join(packed for _, packed in segments), _POINTS)
     gone, start = np.zeros(len(logged), bool), 0

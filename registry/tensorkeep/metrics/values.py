@@ -44,6 +44,7 @@ def _value(name: str, value: Any) -> float | Pending:
 
 
 def gather(metrics: Mapping[str, Any]) -> Values:
+    """Check the names and values. A value on a GPU becomes a `Pending`, so that nothing waits."""
     if not isinstance(metrics, Mapping):
         raise InvalidInputError(
             f"Metrics are a dict such as {{'loss': 0.43}}; got a {type(metrics).__name__}."
@@ -55,6 +56,7 @@ def gather(metrics: Mapping[str, Any]) -> Values:
 
 
 def as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Like `gather`, but wait for the values that are on a GPU."""
     return {
         name: float(value) for name, value in gather({} if metrics is None else metrics).items()
     }

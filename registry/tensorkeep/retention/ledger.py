@@ -5,15 +5,20 @@ from collections.abc import Mapping, Sequence
 
 
 class Ledger:
+    """Counts the holders of each blob, so that `total` is what the remaining checkpoints need.
+
+    Args:
+        parts: The blobs of each checkpoint, by its id and whether they hold optimizer state.
+        stored: The bytes of each blob.
+    """
+
     def __init__(
         self, parts: Mapping[tuple[str, bool], Sequence[str]], stored: Mapping[str, int]
     ) -> None:
-        """`parts` maps (checkpoint id, is the optimizer's) to blobs; `stored` gives their sizes."""
         self._parts = dict(parts)
         self._stored = stored
         self._holders = Counter(blob for blobs in parts.values() for blob in blobs)
         self.total = sum(stored[blob] for blob in self._holders)
-        """The bytes that the remaining checkpoints need."""
 
     def slim(self, checkpoint_id: str) -> None:
         self._release(checkpoint_id, optimizer=True)

@@ -1,11 +1,9 @@
 """`Keep`: a retention policy, checked when it is made."""
 
 import numbers
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
-from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,70 +11,44 @@ import durationpy
 
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.refs import Ranking, parse_ranking
+from tensorkeep.units import parse_duration, parse_size
 
 _KEEPING = ("last", "best", "every", "within", "daily", "weekly")
 _COUNTS = ("last", "top", "every", "daily", "weekly", "optimizer_last")
-_UNITS = ("", "k", "m", "g", "t", "p")
-_SPELLED = {
-    "weeks?": "w",
-    "days?": "d",
-    "hours?|hrs?": "h",
-    "minutes?|mins?": "m",
-    "seconds?|secs?": "s",
-}
-
-
-def parse_duration(value: object, name: str) -> timedelta:
-    span = value if isinstance(value, timedelta) else timedelta()
-    if isinstance(value, str):
-        # A lone capital M may mean months as well as minutes, so it is left for the refusal.
-        text = re.sub(r"\s+", "", value if re.search(r"\dM$", value) else value.lower())
-        for spelled, unit in _SPELLED.items():
-            text = re.sub(rf"(?<=\d)(?:{spelled})(?![a-z])", unit, text)
-        try:
-            span = durationpy.from_str(text)
-        except ValueError:
-            span = timedelta()
-    if span <= timedelta():
-        raise InvalidInputError(
-            f"{name}={value!r} is not a length of time. Write a positive number with a unit, "
-            "such as '90m', '12h', '2d' or '4w'."
-        )
-    return span
-
-
-def parse_size(value: object) -> int:
-    size = 0
-    if isinstance(value, str):
-        if found := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?))?b?", value.strip().lower()):
-            size = int(
-                Decimal(found[1]) * (1024 if found[3] else 1000) ** _UNITS.index(found[2] or "")
-            )
-    elif (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < 2**63
-    ):
-        size = int(float(value))
-    if size < 1:
-        raise InvalidInputError(
-            f"max_bytes={value!r} is not a size. Write a number of bytes, or one with a unit, "
-            "such as '200GB' or '1.5TiB'."
-        )
-    return size
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if abs(size) < 999.5 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:.3g} {unit}" if abs(size) < 100 else f"{size:.0f} {unit}"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Keep:
-    """Which checkpoints stay: those that any of the rules, `last` to `weekly`, keeps.
+    """A retention policy: which checkpoints stay. The others go to the trash.
 
-    `optimizer_last`, `idle` and `max_bytes` are limits that take from what the rules keep.
+    A checkpoint stays if any of the rules, `last` to `weekly`, keeps it. So does a run's latest,
+    except under `idle`. The limits `optimizer_last`, `idle` and `max_bytes` then take from what the
+    rules keep. Nothing is taken from a checkpoint that is pinned, leased, registered in MLflow or
+    awaited by a watcher.
+
+    Args:
+        last: Keep this many, of those saved last.
+        best: Keep the best by a metric, given as `"val_loss:min"` or `"accuracy:max"`, or by each
+            of a list of those. Nothing is removed from a run until a checkpoint has the metric.
+        top: How many to keep for each metric in `best`.
+        every: Keep the first in each span of this many steps: for 1000, in 0–999, 1000–1999, ….
+        within: Keep all that were saved within this time of the run's latest. It is a timedelta,
+            or text such as `"90m"`, `"12h"`, `"2d"` or `"4w"`.
+        daily: Keep the newest of each day (UTC), for the last this many days that have one.
+        weekly: Keep the newest of each ISO week, for the last this many weeks that have one.
+        optimizer_last: Keep the optimizer's state only in the last this many of those that the
+            rules keep. The older ones keep their weights and the rest.
+        idle: Once a run has not logged or saved for this long, keep only its best; or its latest,
+            if it has no best. An interrupted run keeps both. It is written like `within`.
+        max_bytes: Remove the oldest until the run or project fits in this size, but never a run's
+            latest or best. It is a number of bytes, or text such as `"200GB"` or `"1.5TiB"`.
+
+    Raises:
+        InvalidInputError: There is no rule, a count is below 1, or a value cannot be read.
+
+    Example:
+        keep = tk.Keep(last=3, best="val_loss:min", optimizer_last=2)
+        registry.set_policy("detector", keep)
     """
 
     last: int | None = None
@@ -115,12 +87,15 @@ class Keep:
             )
 
     def to_dict(self) -> dict[str, Any]:
-        """The rules that are set, as `Keep(**rules)` and a policy file take them."""
-        rules = {f.name: getattr(self, f.name) for f in fields(self)}
+        """Give the policy as plain values.
+
+        Returns:
+            The rules and limits that are set, as `Keep(**rules)` and a policy file take them.
+        """
         return {
-            f.name: list(rules[f.name]) if isinstance(rules[f.name], tuple) else rules[f.name]
+            f.name: list(value) if isinstance(value, tuple) else value
             for f in fields(self)
-            if rules[f.name] != f.default
+            if (value := getattr(self, f.name)) != f.default
         }
 
     def __repr__(self) -> str:
@@ -137,12 +112,13 @@ def _count(name: str, value: Any) -> int:
 
 
 def rankings(keep: Keep) -> list[Ranking]:
+    """The policy's `best` rules, parsed."""
     listed = [keep.best] if isinstance(keep.best, str) else keep.best or ()
     return [parse_ranking(each) for each in listed]
 
 
 def from_rules(rules: Mapping[Any, Any]) -> Keep:
-    """From names as flags or a file spell them."""
+    """Make a policy from rules whose names may be spelled as in flags, such as `max-bytes`."""
     known = [f.name for f in fields(Keep)]
     named: dict[str, Any] = {}
     for key, value in dict(rules).items():
@@ -155,3 +131,8 @@ def from_rules(rules: Mapping[Any, Any]) -> Keep:
             raise InvalidInputError(f"The policy gives `{name}` twice. Keep one.")
         named[name] = value
     return Keep(**{name: value for name, value in named.items() if value is not None})
+
+
+def check_keep(keep: object) -> None:
+    if keep is not None and not isinstance(keep, Keep):
+        raise InvalidInputError(f"A policy is a Keep, such as Keep(last=3); got {keep!r}.")

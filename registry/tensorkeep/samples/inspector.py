@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,23 +12,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.errors import InvalidInputError, NotFoundError, TensorkeepError
-from tensorkeep.samples.layout import Layout, find_layout
-from tensorkeep.samples.slices import Index, obstacle, spans, spread_blocks
+from tensorkeep.records import record
+from tensorkeep.samples.conversion import plain_array, type_name
+from tensorkeep.samples.sample_layout import Layout, find_layout
+from tensorkeep.samples.slices import Index, spans, spread_blocks, why_too_costly
 from tensorkeep.samples.statistics import Statistics, summarize
 from tensorkeep.samples.storage import check_filters, check_sources, filters
-from tensorkeep.samples.tree import Tree, join, link_target, member_names, reading, segments
-from tensorkeep.samples.values import plain, type_name
+from tensorkeep.samples.walk import Tree, as_corrupt, join, link_target, member_names, path_parts
 
 _EXACT_STATISTICS = 2**23
 _BLOCKS, _BLOCK_VALUES = 32, 2**16
 
 
-@dataclass(frozen=True)
+@record("path", "kind", "target", "members", "shape", "dtype", "problem", "warning")
 class Node:
-    """A member of the tree. A `link` node is one that leads nowhere, or back to an ancestor.
+    """A group, dataset, named type or link in an HDF5 file, as `Inspector.node` describes it.
 
-    `problem` says why it cannot be read, `warning` why its values should not be trusted.
-    `shape` is None for all but datasets, and for a null dataset.
+    Attributes:
+        path: Its path in the file, from `/`.
+        kind: `group`, `dataset` or `datatype`; or `link` for a link that cannot be followed or that
+            leads back to an ancestor.
+        target: Where it points, if it is reached by a soft or external link or closes a cycle.
+        members: How many members it has, if it is a group.
+        shape: A dataset's length along each axis; None for a null dataset and for other kinds.
+        dtype: Its type in words, such as `float32` or `string`.
+        numeric: Whether it holds numbers or booleans.
+        chunks: The shape of a chunk; None if it is not chunked.
+        filters: The names of its compression and other filters.
+        fill: Its `_FillValue`, which stands for no data.
+        labels: The names of an enum's values.
+        problem: Why it cannot be read; None if it can.
+        warning: Why its values should not be trusted, if there is a reason.
     """
 
     path: str
@@ -47,12 +61,20 @@ class Node:
 
     @property
     def name(self) -> str:
+        """The last part of its path; `/` for the root."""
         return self.path.rpartition("/")[2] or "/"
 
 
-@dataclass(frozen=True)
+@record()
 class Sample:
-    """Where a sample lies: for each field, its dataset and the sample's index into that."""
+    """Where one sample lies in an HDF5 file, as `Inspector.sample` describes it.
+
+    Attributes:
+        name: The name of its group or dataset; among parallel arrays, its index.
+        fields: For each field, the `Node` of its dataset and the sample's index into that.
+            `Inspector.read(node.path, index)` gives the values.
+        attributes: The HDF5 attributes of its own group or dataset; empty among parallel arrays.
+    """
 
     name: str
     fields: Mapping[str, tuple[Node, tuple[int, ...]]]
@@ -60,10 +82,28 @@ class Sample:
 
 
 class Inspector:
-    """An HDF5 file, opened without a lock.
+    """Looks into an HDF5 file of any size, reading only what is asked for.
 
-    External links, external storage and virtual sources are followed only into the `allowed`
-    folders, by default the file's own.
+    It takes no lock on the file. Use it in a `with` block, or call `close`. Besides the errors that
+    it lists, any method but `node` may raise `CorruptError` if the file is damaged, and
+    `InvalidInputError` if a link leads outside the allowed folders.
+
+    Args:
+        path: The file.
+        allowed: The only folders that external links, external storage and virtual datasets may
+            lead into. By default the file's own.
+
+    Raises:
+        NotFoundError: There is no such file.
+        InvalidInputError: It is not an HDF5 file.
+        CorruptError: It is damaged or cut off.
+        UnavailableError: A writer holds it, or this user may not read it.
+
+    Example:
+        with tk.Inspector("samples.h5") as file:
+            for node in file.children("/"):
+                print(node.path, node.shape, node.dtype)
+            corner = file.read("/image", (0, slice(0, 8), slice(0, 8)))
     """
 
     def __init__(
@@ -77,6 +117,7 @@ class Inspector:
         self._layouts: dict[str, Layout] = {}
 
     def close(self) -> None:
+        """Close the file, and any others that its links led to."""
         self._tree.close()
 
     def __enter__(self) -> Self:
@@ -86,11 +127,19 @@ class Inspector:
         self.close()
 
     def node(self, path: str = "/") -> Node:
-        """Describes a member. One that cannot be reached or read has a `problem`."""
-        parts = segments(path)
+        """Describe a group, dataset or link, without reading its values.
+
+        Args:
+            path: The member's path in the file, such as `"/train/images"`.
+
+        Returns:
+            Its description. If it is missing or cannot be read, `problem` says why, and nothing
+            is raised.
+        """
+        parts = path_parts(path)
         node = Node("/" + "/".join(parts), "link")
         try:
-            with reading(node.path):
+            with as_corrupt(node.path):
                 ancestors = ["/" + "/".join(parts[:depth]) for depth in range(len(parts))]
                 above = {self._tree.find(ancestor): ancestor for ancestor in ancestors[::-1]}
                 parent = self._tree.find(ancestors[-1]) if parts else None
@@ -112,45 +161,117 @@ class Inspector:
             return replace(node, problem=str(error))
 
     def children(self, path: str = "/", *, start: int = 0, limit: int = 100) -> list[Node]:
-        """One page of a group's members, in natural order."""
+        """List one page of a group's members.
+
+        Args:
+            path: The group's path in the file.
+            start: How many members to skip.
+            limit: The most to return.
+
+        Returns:
+            The members in natural order, where `sample_2` comes before `sample_10`.
+
+        Raises:
+            NotFoundError: Nothing is at `path`.
+            InvalidInputError: It is not a group.
+        """
         group = self._tree.find(path)
         if not isinstance(group, h5py.Group):
             raise InvalidInputError(f"{path} is not a group, so it has no members.")
-        with reading(path):
+        with as_corrupt(path):
             names = member_names(group)[start : start + limit]
         return [self.node(join(path, name)) for name in names]
 
     def attributes(self, path: str = "/") -> dict[str, Any]:
-        """Attributes as Python values or arrays; one that cannot be read, as the reason."""
+        """Read the HDF5 attributes of a group or dataset.
+
+        Args:
+            path: The member's path in the file, such as `"/train/images"`.
+
+        Returns:
+            Python values or arrays, by name. The value of one that cannot be read is the reason.
+
+        Raises:
+            NotFoundError: Nothing is at `path`.
+        """
         item = self._tree.find(path)
-        with reading(f"The attributes of {path}"):
-            return {plain(name).item(): _attribute(item, name) for name in item.attrs}
+        with as_corrupt(f"The attributes of {path}"):
+            return {plain_array(name).item(): _attribute(item, name) for name in item.attrs}
 
     def read(self, path: str, index: Index = ()) -> NDArray[Any]:
-        """A slice in native byte order, with text as `str`. One that costs too much is refused."""
-        with reading(path):
+        """Read a dataset, or a slice of it.
+
+        Args:
+            path: The dataset's path in the file.
+            index: A tuple of integers and forward slices. Axes that it leaves out are read whole.
+
+        Returns:
+            An array in native byte order, with text as `str`.
+
+        Raises:
+            NotFoundError: Nothing is at `path`.
+            InvalidInputError: It is not a dataset, its filter is not installed, `index` does not
+                fit it, or the slice is over 128 MiB or scattered over too many chunks.
+        """
+        with as_corrupt(path):
             return _read(self._dataset(path), index)
 
     def statistics(self, path: str, index: Index = ()) -> Statistics:
-        """Of a numeric dataset or slice, without NaN, infinities and the `_FillValue`."""
-        with reading(path):
+        """Work out the statistics of a numeric dataset, or of a slice of it.
+
+        Args:
+            path: The dataset's path in the file.
+            index: A tuple of integers and forward slices, as for `read`.
+
+        Returns:
+            The range, mean, spread and histogram, without NaN, infinities and the `_FillValue`.
+            Above about 8 million values they come from evenly spaced blocks, and are `partial`.
+
+        Raises:
+            NotFoundError: Nothing is at `path`.
+            InvalidInputError: It is not a dataset of numbers, or `index` does not fit it.
+        """
+        with as_corrupt(path):
             dataset = self._dataset(path)
             if dataset.dtype.base.kind not in "biufc":
                 raise InvalidInputError(f"{path} does not hold numbers, so it has no statistics.")
             taken = spans(dataset, index)
             size = math.prod(map(len, taken))
-            if size <= _EXACT_STATISTICS and not obstacle(dataset, taken):
+            if size <= _EXACT_STATISTICS and not why_too_costly(dataset, taken):
                 return summarize(_read(dataset, index), _fill(dataset), partial=False)
             blocks = spread_blocks(taken, _BLOCKS, _BLOCK_VALUES)
             values = np.concatenate([_read(dataset, block).ravel() for block in blocks])
             return summarize(values, _fill(dataset), partial=True)
 
     def sample_count(self, group: str = "/") -> int:
-        """How many samples `Samples` finds in a group."""
+        """Count the samples in a group.
+
+        Args:
+            group: The path of the group that holds them.
+
+        Returns:
+            How many `Samples` finds there.
+
+        Raises:
+            NotFoundError: There is no such group.
+            InvalidInputError: It holds no samples, or several sets of them.
+        """
         return self._layout(group).length
 
     def sample(self, index: int, group: str = "/") -> Sample:
-        """Describes the sample that `Samples` has at `index`, without reading its values."""
+        """Describe one sample, without reading its values.
+
+        Args:
+            index: Its position in `Samples`, from 0.
+            group: The path of the group that holds the samples.
+
+        Returns:
+            Its name and attributes, and where each of its fields lies.
+
+        Raises:
+            NotFoundError: There is no such group or sample.
+            InvalidInputError: The group holds no samples, or several sets of them.
+        """
         layout = self._layout(group)
         if not 0 <= index < layout.length:
             raise NotFoundError(f"No sample {index}: {group} holds {layout.length:,}.")
@@ -178,9 +299,9 @@ class Inspector:
 
 
 def _read(dataset: h5py.Dataset, index: Index) -> NDArray[Any]:
-    if reason := obstacle(dataset, spans(dataset, index)):
+    if reason := why_too_costly(dataset, spans(dataset, index)):
         raise InvalidInputError(f"{dataset.name} is not read: {reason}")
-    return plain(dataset[index])
+    return plain_array(dataset[index])
 
 
 def _described(node: Node, dataset: h5py.Dataset) -> Node:
@@ -193,7 +314,7 @@ def _described(node: Node, dataset: h5py.Dataset) -> Node:
         chunks=dataset.chunks,
         filters=tuple(filters(dataset).values()),
         fill=_fill(dataset),
-        labels={int(value): plain(name).item() for name, value in labels.items()},
+        labels={int(value): plain_array(name).item() for name, value in labels.items()},
     )
 
 
@@ -211,11 +332,11 @@ def _fill(dataset: h5py.Dataset) -> float | None:
 
 def _attribute(item: h5py.HLObject, name: str | bytes) -> Any:
     try:
-        with reading("This attribute"):
+        with as_corrupt("This attribute"):
             raw = item.attrs[name]
     except TensorkeepError as error:
         return str(error)
     if isinstance(raw, h5py.Empty):
         return None
-    value = plain(raw)
+    value = plain_array(raw)
     return value.item() if value.ndim == 0 else value

@@ -34,8 +34,8 @@ def spans(dataset: h5py.Dataset, index: Index) -> list[range]:
     return [part if isinstance(part, range) else range(part, part + 1) for part in taken]
 
 
-def obstacle(dataset: h5py.Dataset, taken: Sequence[range]) -> str | None:
-    """Why reading these positions would take too much memory or time, if it would."""
+def why_too_costly(dataset: h5py.Dataset, taken: Sequence[range]) -> str | None:
+    """Why reading these positions would take too much memory or time; None if it would not."""
     itemsize = dataset.dtype.itemsize
     elements = math.prod(map(len, taken))
     if elements * itemsize > MAX_BYTES or (dataset.dtype.hasobject and elements > MAX_OBJECTS):

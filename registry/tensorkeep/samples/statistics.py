@@ -1,19 +1,33 @@
 """Statistics of an array's values, without those that stand for no data."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorkeep.records import record
+
 _BINS = 48
 
 
-@dataclass(frozen=True)
+@record("count", "min", "max", "mean", "std", "nan", "infinite", "partial")
 class Statistics:
-    """`count` values were usable, and the rest describes those. NaN where there were none.
+    """Statistics of a dataset's usable values, from `Inspector.statistics`.
 
-    With `partial`, the dataset was too large, and evenly spaced blocks of it stand for the whole.
+    Attributes:
+        count: How many values were usable: finite, and not the `_FillValue`.
+        nan: How many were NaN.
+        infinite: How many were infinite.
+        fill: How many equalled the `_FillValue`.
+        min: The least value. Complex numbers count by their magnitude. It is NaN without usable
+            values, as are `max`, `mean` and `std`.
+        max: The greatest value.
+        mean: The mean of the values.
+        std: Their standard deviation, as a population.
+        histogram: How many values fall in each bin.
+        edges: The bounds of the bins, in rising order.
+        partial: Whether the dataset was too large, so that evenly spaced blocks stand for the
+            whole.
     """
 
     count: int

@@ -9,10 +9,10 @@ import h5py
 from h5py import h5d, h5z
 
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.samples.tree import Tree, folder_of
+from tensorkeep.samples.walk import Tree, folder_of
 
 MAX_VIRTUAL_DEPTH = 8
-# Files name their filters freely; these are the names that people know.
+# A file may give a filter any name, so the well-known ones are named by their id.
 _FILTERS = {
     1: "gzip",
     305: "LZO",
@@ -68,7 +68,7 @@ def _missing_sources(
         name = fsdecode(plist.get_external(i)[0])
         path = folder_of(dataset) / name
         tree.permit(path, f"The external storage {name}")
-        # HDF5 reads the source of a virtual dataset without our prefix for relative names.
+        # In the source of a virtual dataset, HDF5 takes the name from the working directory.
         if depth:
             tree.permit(Path(name), f"The external storage {name}")
         if not path.is_file():
@@ -99,13 +99,14 @@ def _missing_sources(
 
 
 def _expand(pattern: str, number: int) -> str:
+    """Fill in a virtual source's name, where `%b` is a block's number and `%%` is `%`."""
     return "%".join(part.replace("%b", str(number)) for part in pattern.split("%%"))
 
 
 def _source(tree: Tree, dataset: h5py.Dataset, file: str, name: str) -> h5py.Dataset | None:
     holder = dataset.file
     if file != ".":
-        # HDF5 opens the source itself, so look where it will, in its order.
+        # HDF5 opens the source itself, so search the places that it does, in the same order.
         given, parent = Path(file), Path(holder.filename)
         relative = Path(given.name) if given.is_absolute() else given
         places = [parent.parent / given, parent.parent / relative, relative]

@@ -29,7 +29,7 @@ class Download(Protocol):
     """An open file. Several threads may read it at once."""
 
     def read_into(self, offset: int, into: memoryview) -> None:
-        """Fill `into`, or raise CorruptError if the file ends first."""
+        """Fill `into`, or raise CorruptError if the file ends first or is gone."""
 
     def close(self) -> None: ...
 
@@ -38,8 +38,10 @@ class Store(Protocol):
     """Names are relative, with `/`. A failure of the medium is an UnavailableError."""
 
     url: str
-    local: bool
-    """Whether reads are cheap, and an open file outlives its deletion."""
+    remote: bool
+    """Whether each read is a request, which makes a cache and many threads worth having."""
+    keeps_open_files: bool
+    """Whether a file that this host has open can still be read after it is deleted."""
 
     def create(self, name: str) -> Upload: ...
 

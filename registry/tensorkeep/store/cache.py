@@ -1,7 +1,7 @@
 """Blocks of remote blobs, kept on this machine for all of its user's processes.
 
 Each block is a file that ends in its checksum, so nothing needs an fsync: a file that is torn or
-damaged is a miss. The least recently used go first.
+damaged is a miss. The least recently used go first. A note is a small file of the same kind.
 """
 
 import fcntl
@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from blake3 import blake3
 
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.settings import cache_folder, cpus
-from tensorkeep.store.packs import BLOCK, Wanted, checksum
+from tensorkeep.store.packs import BLOCK, SEAL, Wanted, seal
 from tensorkeep.store.threads import share
 
 log = logging.getLogger("tensorkeep")
@@ -36,77 +36,108 @@ def _limit() -> int:
     return int(float(text) * 1e9)
 
 
-def _seal(data: memoryview) -> bytes:
-    return checksum(data).to_bytes(8, "little")
-
-
 class Cache:
     def __init__(self, origin: str) -> None:
-        """No `origin` sees another's blocks, so one registry cannot plant bytes in another's."""
+        """Blocks are kept apart by `origin`, so one registry cannot plant bytes in another's."""
         self._origin = origin
         self._warned = False
 
     def read(self, wanted: Sequence[Wanted], fetch: Callable[[list[Wanted]], None]) -> None:
         """Fill in what is here, have `fetch` fill in the rest block by block, and keep that."""
-        folder, limit = cache_folder() / "blocks", _limit()
+        if missing := self.fill(wanted):
+            fetch(missing)
+            share(self.keep, missing, _threads())
+
+    def fill(self, wanted: Sequence[Wanted]) -> list[Wanted]:
+        """Fill in what is here, and return the other blocks."""
         blocks = [
             Wanted(blob, start + offset, into[offset : offset + BLOCK])
             for blob, start, into in wanted
             for offset in range(0, len(into), BLOCK)
         ]
-        if not limit:
-            return fetch(blocks)
-        hits: set[int] = set()
+        if not _limit():
+            return blocks
+        folder, hits = _folder(), set()
 
         def load(drawn: Iterator[int]) -> None:
             for index in drawn:
-                if _load(folder / self._name(blocks[index]), blocks[index].into):
+                blob, start, into = blocks[index]
+                if _load(path := folder / self._name(blob, start), into):
                     hits.add(index)
+                    with suppress(OSError):  # A read-only cache still serves.
+                        os.utime(path)
 
-        def keep(drawn: Iterator[Wanted]) -> None:
-            for block in drawn:
-                _keep(folder / self._name(block), block.into, limit)
+        share(load, range(len(blocks)), _threads())
+        return [block for index, block in enumerate(blocks) if index not in hits]
 
-        threads = min(cpus(), 8)
-        share(load, range(len(blocks)), threads)
-        if missing := [block for index, block in enumerate(blocks) if index not in hits]:
-            fetch(missing)
-            try:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                share(keep, missing, threads)
-            except OSError as error:
-                if not self._warned:
-                    log.warning(
-                        "Cannot write the cache %s: %s. Reads go on without it; "
-                        "$TENSORKEEP_CACHE moves it.",
-                        *(folder, error.strerror),
-                    )
-                self._warned = True
-        return None
+    def has(self, blob: str, start: int) -> bool:
+        return os.access(_folder() / self._name(blob, start), os.R_OK)
 
-    def _name(self, block: Wanted) -> str:
-        return blake3(ascii((self._origin, block.blob, block.start)).encode()).hexdigest(20)
+    def peek(self, block: Wanted) -> bool:
+        """Fill in one block, if it is here, without putting off its eviction."""
+        return _load(_folder() / self._name(block.blob, block.start), block.into)
+
+    def keep(self, blocks: Iterable[Wanted]) -> None:
+        try:
+            _write((self._name(blob, start), data) for blob, start, data in blocks)
+        except OSError as error:
+            warned, self._warned = self._warned, True
+            if not warned:
+                log.warning(
+                    "Cannot write the cache %s: %s. Reads go on without it; "
+                    "$TENSORKEEP_CACHE moves it.",
+                    *(_folder(), error.strerror),
+                )
+
+    def note(self, topic: str) -> bytes:
+        """What `keep_note` was given last. Empty if that is gone or damaged."""
+        if _limit():
+            with suppress(OSError):
+                data = (_folder() / self._name(topic)).read_bytes()
+                if data[-SEAL:] == seal(memoryview(data)[:-SEAL]):
+                    return data[:-SEAL]
+        return b""
+
+    def keep_note(self, topic: str, note: bytes) -> None:
+        with suppress(OSError):
+            _write([(self._name(topic), memoryview(note))])
+
+    def _name(self, *key: str | int) -> str:
+        return blake3(ascii((self._origin, *key)).encode()).hexdigest(20)
+
+
+def _folder() -> Path:
+    return cache_folder() / "blocks"
+
+
+def _threads() -> int:
+    return min(cpus(), 8)
 
 
 def _load(path: Path, into: memoryview) -> bool:
-    seal = bytearray(8)
+    tail = bytearray(SEAL)
     with suppress(OSError), path.open("rb", buffering=0) as file:
-        if os.preadv(file.fileno(), [into, seal], 0) == len(into) + 8 and seal == _seal(into):
-            with suppress(OSError):  # A read-only cache still serves.
-                os.utime(file.fileno())
-            return True
+        return os.preadv(file.fileno(), [into, tail], 0) == len(into) + SEAL and tail == seal(into)
     return False
 
 
+def _write(files: Iterable[tuple[str, memoryview]]) -> None:
+    if limit := _limit():
+        (folder := _folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name, data in files:
+            _keep(folder / name, data, limit)
+
+
 def _keep(path: Path, data: memoryview, limit: int) -> None:
-    size = len(data) + 8
+    """Add a block to the cache, and evict others if the total passes `limit`."""
+    size = len(data) + SEAL
     if size > limit:
         return
     descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     partial = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.writelines((data, _seal(data)))
+            file.writelines((data, seal(data)))
         with _locked(path.parent / _TALLY) as tally:
             recorded = os.pread(tally, 8, 0)
             total = int.from_bytes(recorded) + size

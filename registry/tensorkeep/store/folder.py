@@ -6,18 +6,31 @@ import fcntl
 import mmap
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from tensorkeep.errors import CorruptError, UnavailableError
 from tensorkeep.store.base import PAGE, MissingFileError
 
+T = TypeVar("T")
+
 _BUFFER = 1 << 20
+_UNSUPPORTED = {
+    errno.EINVAL,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOSYS,
+    errno.ENOTTY,
+    errno.EBADF,
+}
+"""How a mount says that it has no such sync. Any other error means that data may be lost."""
 
 
 @contextmanager
 def explained(verb: str, path: Path) -> Iterator[None]:
+    """Turn an OSError into tensorkeep's error for a failure to `verb` that path."""
     try:
         yield
     except OSError as error:
@@ -29,10 +42,34 @@ def explained(verb: str, path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    """Ignore the error of a file system that lacks this kind of sync."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _unless_stale(call: Callable[[], T], again: Callable[[], T] | None = None) -> T:
+    """Make the call, and if NFS reports a stale handle, make it (or `again`) once more.
+
+    A handle goes stale when another host deletes or replaces its file, but also when the server
+    restarts. Only a second try by name tells which.
+    """
+    try:
+        return call()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    return (again or call)()
+
+
 def fsync(descriptor: int) -> None:
     # On macOS a plain fsync stops at the drive's cache. Network volumes refuse the full one.
     if hasattr(fcntl, "F_FULLFSYNC"):
-        with suppress(OSError):
+        with _where_supported():
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
     os.fsync(descriptor)
@@ -41,7 +78,9 @@ def fsync(descriptor: int) -> None:
 def fsync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fsync(descriptor)
+        # SMB and some FUSE mounts cannot sync a folder, and offer nothing in its place.
+        with _where_supported():
+            fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -58,11 +97,11 @@ def _is_aligned(data: memoryview) -> bool:
     return not data.readonly and ctypes.addressof(ctypes.c_char.from_buffer(data)) % PAGE == 0
 
 
-class _Upload:
-    """Whole pages go around the page cache where the file system allows it.
+class _FileUpload:
+    """Writes a file, bypassing the page cache for whole pages where the file system allows it.
 
-    That takes a fraction of the CPU, which training wants, and evicts none of its cached data.
-    Long stretches of aligned memory are written as they lie; the rest is gathered in a buffer.
+    That takes a fraction of the CPU, which training wants, and evicts none of its cached data. Long
+    stretches of aligned memory are written without a copy; the rest is gathered in a buffer.
     """
 
     def __init__(self, path: Path) -> None:
@@ -141,33 +180,41 @@ class _Upload:
             self._partial.unlink()
 
 
-class _Download:
+class _FileDownload:
     def __init__(self, path: Path) -> None:
         self._path = path
         with explained("read", path):
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._descriptor = _unless_stale(lambda: os.open(path, os.O_RDONLY))
 
     def read_into(self, offset: int, into: memoryview) -> None:
+        def by_name() -> None:
+            # A descriptor of its own, since other threads may be reading the shared one.
+            with self._path.open("rb", buffering=0) as file:
+                self._fill(file.fileno(), offset, into)
+
         with explained("read", self._path):
-            while into:
-                count = os.preadv(self._descriptor, [into], offset)
-                if not count:
-                    raise CorruptError(f"{self._path} is cut short")
-                offset, into = offset + count, into[count:]
+            _unless_stale(lambda: self._fill(self._descriptor, offset, into), by_name)
+
+    def _fill(self, descriptor: int, offset: int, into: memoryview) -> None:
+        while into:
+            count = os.preadv(descriptor, [into], offset)
+            if not count:
+                raise CorruptError(f"{self._path} is cut short")
+            offset, into = offset + count, into[count:]
 
     def close(self) -> None:
         os.close(self._descriptor)
 
 
 class FolderStore:
-    local = True
+    remote, keeps_open_files = False, True
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
 
-    def create(self, name: str) -> _Upload:
-        return _Upload(self.root / name)
+    def create(self, name: str) -> _FileUpload:
+        return _FileUpload(self.root / name)
 
     def put(self, name: str, data: bytes) -> None:
         path = self.root / name
@@ -178,7 +225,7 @@ class FolderStore:
                 path.touch()
                 fsync_directory(path.parent)
             return
-        upload = _Upload(path)
+        upload = _FileUpload(path)
         try:
             upload.write(data)
             upload.finish()
@@ -186,22 +233,22 @@ class FolderStore:
             upload.abort()
             raise
 
-    def open(self, name: str) -> _Download:
-        return _Download(self.root / name)
+    def open(self, name: str) -> _FileDownload:
+        return _FileDownload(self.root / name)
 
     def get(self, name: str) -> bytes:
         with explained("read", self.root / name):
-            return (self.root / name).read_bytes()
+            return _unless_stale((self.root / name).read_bytes)
 
     def size(self, name: str) -> int | None:
         with explained("read", self.root / name), suppress(FileNotFoundError):
-            return (self.root / name).stat().st_size
+            return _unless_stale((self.root / name).stat).st_size
         return None
 
     def list(self, prefix: str) -> Iterator[tuple[str, int]]:
         entries = []
         with explained("read", self.root / prefix), suppress(FileNotFoundError):
-            entries = [*os.scandir(self.root / prefix)]
+            entries = _unless_stale(lambda: [*os.scandir(self.root / prefix)])
         for entry in entries:
             if entry.is_dir():
                 yield from self.list(f"{prefix}{entry.name}/")
@@ -211,4 +258,4 @@ class FolderStore:
 
     def delete(self, name: str) -> None:
         with explained("delete", self.root / name):
-            (self.root / name).unlink(missing_ok=True)
+            _unless_stale(lambda: (self.root / name).unlink(missing_ok=True))

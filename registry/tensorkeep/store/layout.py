@@ -34,6 +34,10 @@ def pack(job: str, number: int) -> str:
     return f"{PACKS}{job[0]}/{job}-{number}.pack"
 
 
+def is_pack(name: str) -> bool:
+    return bool(re.fullmatch(r"packs/(.)/(?=\1)[0-9a-f]{20}-[0-9]+\.pack", name))
+
+
 def manifest(job: str) -> str:
     return f"{MANIFESTS}{job[0]}/{job}.json"
 

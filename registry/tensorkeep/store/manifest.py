@@ -74,6 +74,10 @@ class Manifest:
     tensors: list[Tensor]
     blobs: list[BlobRef]
 
+    def held(self, slimmed: bool) -> list[BlobRef]:
+        """The blobs that the checkpoint has in that state."""
+        return [blob for blob in self.blobs if not (slimmed and blob.optimizer)]
+
     def to_bytes(self) -> bytes:
         fields = {
             "format": FORMAT,
@@ -151,6 +155,7 @@ def _check_tree(manifest: Manifest) -> None:
 
 
 def _seal(body: bytes) -> bytes:
+    """Wrap a manifest's JSON in an object that has its BLAKE3."""
     return b"".join((_OPEN, blake3(body).hexdigest().encode(), _MIDDLE, body, _CLOSE))
 
 

@@ -17,6 +17,7 @@ from tensorkeep.store.base import PAGE, MissingFileError, Store
 
 BLOCK = 4 << 20
 RAW = 0
+SEAL = 8
 PACK_SIZE = 256 << 20
 """A pack is closed once it passes this, which bounds the cost of rewriting one."""
 
@@ -25,15 +26,18 @@ _BLOCK = struct.Struct("<BIQ")
 _TRAILER = struct.Struct("<QQ8s")
 _MAGIC = b"TKPACK01"
 
+checksum = xxh3_64_intdigest
 
-def checksum(data: bytes | bytearray | memoryview) -> int:
-    return xxh3_64_intdigest(data)
+
+def seal(block: memoryview) -> bytes:
+    """The checksum, SEAL bytes long, that follows a block in the cache and in a server's reply."""
+    return checksum(block).to_bytes(SEAL, "little")
 
 
 class Block(NamedTuple):
     codec: int
     length: int
-    """As stored."""
+    """The number of bytes that it takes in the pack."""
     checksum: int
     """The xxh3 of the decoded bytes."""
 
@@ -108,6 +112,7 @@ class PackWriter:
 
 
 def read_index(store: Store, name: str) -> Pack:
+    """Read a pack's own list of its blobs. Raises CorruptError if that is missing or damaged."""
     size = store.size(name)
     if size is None:
         raise MissingFileError(f"{name} is missing from {store.url}")

@@ -58,6 +58,8 @@ def children(node: Node) -> list[tuple[Any, Node]]:
 
 
 class Encoder:
+    """Turns values into nodes. `where` is the path of keys to a value, for error messages."""
+
     def foreign(self, value: Any, where: Where) -> Node | None:
         """The node for a value that a subclass knows. It is asked before the built-in types."""
         return None
@@ -88,8 +90,17 @@ class Encoder:
         return {"t": tag, "keys": keys, "items": items}
 
     def key(self, key: Any, where: Where) -> Node:
-        """Keys are plain values, so that a tree can be walked without reading any tensor."""
-        return Encoder().encode(key, where)
+        """Encode a key. Keys hold no tensors, so that a tree can be walked without reading any."""
+        node = Encoder().encode(key, where)
+        if isinstance(node, dict | list):
+            try:
+                hash(Decoder().value(node))
+            except TypeError:
+                raise InvalidInputError(
+                    f"{describe(where[:-1])} has a {type(key).__name__} as a key or a member, "
+                    "which would come back as a dict and could not be one. Use a tuple or text."
+                ) from None
+        return node
 
     def _container(self, value: Any, where: Where) -> Node | None:
         if isinstance(value, Mapping):
@@ -114,7 +125,7 @@ class Encoder:
     def _mapping(self, value: Mapping[Any, Any], where: Where) -> Node:
         kinds = (OrderedDict, Counter, Munch, defaultdict)
         tag = next((kind.__name__ for kind in kinds if isinstance(value, kind)), "dict")
-        # A Munch with a key named `items` has no other way to its pairs than dict's.
+        # In a Munch with a key named `items`, that key may hide the method.
         pairs = dict.items(value) if tag == "Munch" and isinstance(value, dict) else value.items()
         node = self._pairs(tag, pairs, where)
         if isinstance(value, defaultdict):
@@ -157,6 +168,8 @@ class Encoder:
 
 
 class Decoder:
+    """Turns nodes back into values. A subclass reads tensors and arrays in `foreign`."""
+
     def foreign(self, node: dict[str, Node]) -> Any:
         raise ValueError(f"unknown type {node['t']!r}")
 
@@ -165,16 +178,10 @@ class Decoder:
         return False
 
     def decode(self, node: Node) -> Any:
+        """The node's value. Unlike `value`, it reports a malformed node as a CorruptError."""
         try:
             return self.value(node)
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            ValueError,
-            OverflowError,
-            RecursionError,
-        ) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise CorruptError(f"a stored value is malformed ({error!r})") from error
 
     def value(self, node: Node) -> Any:

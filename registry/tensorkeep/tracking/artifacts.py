@@ -21,9 +21,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 import tensorkeep
 from tensorkeep.errors import ConflictError, NotFoundError, TensorkeepError, UnavailableError
-from tensorkeep.tracking import names, uris
-from tensorkeep.tracking.connection import model_tags
-from tensorkeep.vault import sqlite_uris
+from tensorkeep.tracking import names, sqlite_uris, uris
+from tensorkeep.tracking.mlflow_client import if_exists, logged_model
 
 WEIGHTS = "model.safetensors"
 
@@ -32,7 +31,9 @@ _MODEL_FOLDER = re.compile(rf".*/models/({uris.MODEL_ID.pattern})/artifacts(?:/(
 _SERVED_FROM = "_MLFLOW_SERVER_ARTIFACT_DESTINATION"
 
 
-class Repository(ArtifactRepository):
+class CheckpointArtifacts(ArtifactRepository):
+    """Serves weights from a tensorkeep registry, and other files from MLflow's usual store."""
+
     def list_artifacts(self, path: str | None = None) -> list[FileInfo]:
         listed = self._files.list_artifacts(path) if self._files else []
         if self._checkpoint_at(path, ""):
@@ -55,7 +56,7 @@ class Repository(ArtifactRepository):
         self._writable().log_artifacts(local_dir, artifact_path)
 
     def delete_artifacts(self, artifact_path: str | None = None) -> None:
-        """Never weights: `mlflow gc` calls this even when a model version points at them."""
+        """Delete only ordinary files: `mlflow gc` calls this even if a version needs weights."""
         if self._files:
             self._files.delete_artifacts(artifact_path)
 
@@ -70,12 +71,13 @@ class Repository(ArtifactRepository):
 
     @cached_property
     def _folder(self) -> Path | None:
-        """Where the database lies now, which for a moved registry is not what the URIs say."""
+        """The folder of MLflow's SQLite file. The stored URIs are stale if it has been moved."""
         database = sqlite_uris.sqlite_file(self._tracking)
         return database.absolute().parent if database else None
 
     @cached_property
     def _files(self) -> ArtifactRepository | None:
+        """The repository of the ordinary files; None for a URI that names only a checkpoint."""
         parts, root = urlsplit(self.artifact_uri), uris.field(self.artifact_uri, "at")
         if not root:
             return None
@@ -97,17 +99,15 @@ class Repository(ArtifactRepository):
         found = _MODEL_FOLDER.fullmatch(whole)
         if found is None or (found[2] or "") != name:
             return None
-        tags = model_tags(mlflow.MlflowClient(self._tracking), found[1])
-        return uris.pointer(tags.get(uris.URI_TAG, ""))
+        model = if_exists(logged_model, mlflow.MlflowClient(self._tracking), found[1])
+        return uris.pointer(model.tags.get(uris.URI_TAG, "")) if model else None
 
     def _export(self, pointer: uris.Pointer, path: Path) -> None:
-        # An address out of MLflow's data never gets this user's $TENSORKEEP_TOKEN.
+        # A server named by MLflow's data must not be sent this user's $TENSORKEEP_TOKEN.
         recorded = None if pointer.registry.startswith("http") else pointer.registry
-        beside = self._folder and str(self._folder)
+        urls = [self._folder and str(self._folder), os.environ.get("TENSORKEEP_URL"), recorded]
         causes = []
-        for url in dict.fromkeys(
-            filter(None, [beside, os.environ.get("TENSORKEEP_URL"), recorded])
-        ):
+        for url in dict.fromkeys(filter(None, urls)):
             try:
                 registry = tensorkeep.Registry(url, mlflow=False)
                 checkpoint = registry.get(f"{pointer.run}@id:{pointer.id}")

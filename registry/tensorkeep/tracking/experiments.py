@@ -1,4 +1,4 @@
-"""Projects as experiments."""
+"""Finding or creating the MLflow experiment of a project."""
 
 import secrets
 from urllib.parse import urlsplit, urlunsplit
@@ -8,7 +8,7 @@ from mlflow.exceptions import MlflowException
 
 from tensorkeep.errors import ConflictError
 from tensorkeep.tracking import uris
-from tensorkeep.tracking.connection import if_exists
+from tensorkeep.tracking.mlflow_client import Refusal, has_logged_models, or_refusal
 
 
 def experiment_id(client: MlflowClient, project: str) -> str:
@@ -28,12 +28,14 @@ def experiment_id(client: MlflowClient, project: str) -> str:
 
 
 def _location(client: MlflowClient) -> str | None:
-    """A logged model's files always lie under its experiment's location, so that must be ours.
+    """The artifact location for a new experiment; None leaves the choice to MLflow.
 
-    Ordinary files still go where MLflow would put them: beside those of its first experiment.
+    A logged model's files always lie under its experiment's location, so the location must be a
+    `tensorkeep://` URI. Ordinary files still go where MLflow would put them: beside those of its
+    first experiment.
     """
-    first = if_exists(client.get_experiment, "0")
-    if first is None:
+    first = or_refusal(client.get_experiment, "0")
+    if isinstance(first, Refusal) or not has_logged_models(client, "0"):
         return None
     parts = urlsplit(first.artifact_location)
     name = f"tk-{secrets.token_hex(4)}"

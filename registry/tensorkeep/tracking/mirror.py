@@ -1,22 +1,18 @@
 """The MLflow mirror as the rest of tensorkeep sees it. MLflow itself runs in a worker process."""
 
-import atexit
 import logging
-import os
-import sys
 import time
-import weakref
+from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from tensorkeep.catalog import outbox
-from tensorkeep.errors import InvalidInputError, NotFoundError, TensorkeepError, UnavailableError
-from tensorkeep.maintenance.protection import NO_ANSWER
+from tensorkeep.errors import InvalidInputError, TensorkeepError, UnavailableError
+from tensorkeep.maintenance.protection import NO_ANSWER, no_answer, no_answer_cause
 from tensorkeep.records import Checkpoint, ModelVersion, SyncReport
-from tensorkeep.tracking import names
-from tensorkeep.tracking.link import Link
-from tensorkeep.vault import sqlite_uris
-from tensorkeep.vault.vault import MLFLOW_FILE, Vault
+from tensorkeep.repository.repository import Repository
+from tensorkeep.tracking import databricks, exit_flush, names, sqlite_uris, worker_client
+from tensorkeep.tracking.mirror_settings import MirrorSettings
 
 log = logging.getLogger("tensorkeep")
 
@@ -24,136 +20,166 @@ _CLOSE_SECONDS = 29.0
 _UNREACHABLE_SECONDS = 4.5
 _ASK_SECONDS = 60.0
 _COMMAND_PATIENCE = 30.0
-_REST_SECONDS = 30.0
-
-
-def active_run() -> tuple[str, str] | None:
-    """The tracking URI and id of the caller's active MLflow run."""
-    mlflow = sys.modules.get("mlflow")
-    if mlflow is None or not hasattr(mlflow, "active_run") or (run := mlflow.active_run()) is None:
-        return None
-    return sqlite_uris.anchored(mlflow.get_tracking_uri()), run.info.run_id
+_ASK_AGAIN_SECONDS = 30.0
+_WARN_AGAIN_SECONDS = 3600.0
+_SWITCHED_OFF = no_answer(
+    "it was when the mirror was switched off; `tensorkeep sync --forget` ends that"
+)
 
 
 class Mirror:
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
-        self._link = Link(vault.url)
-        self._uri: str | None = None
-        self._silent_until: dict[str, float] = {}
+    """Wakes the worker to send the outbox, and puts questions to MLflow through it."""
 
-    def wake(self) -> None:
-        """New things wait in the catalog. Only the first call reads it, to learn where they go."""
+    def __init__(self, repo: Repository, mlflow: str | Literal[False] | None) -> None:
+        self._repo = repo
+        self.settings = MirrorSettings(repo, mlflow)
+        self._uri: str | None = None
+        self._ask_again_at: dict[frozenset[str], float] = {}
+        """After a timeout, by the other MLflows that the question involved."""
+        self._warn_again_at: dict[str, float] = {}
+
+    @property
+    def _client(self) -> worker_client.WorkerClient:
+        # The worker process lives only while some mirror holds a reference to its client.
+        self._held = worker_client.shared(self._repo.location.url)
+        return self._held
+
+    def wake(self, run_ids: Collection[int] = ()) -> None:
+        """Have the worker send what waits. Only the first call reads the catalog, for the URI.
+
+        The messages of `run_ids` are sent even if this process drops the registry, or ends, right
+        away.
+        """
         try:
-            self._uri = self._uri or self._vault.mlflow_uri
+            self._uri = self._uri or self.settings.uri
             if self._uri:
-                self._link.wake(self._uri)
-                _woken[self] = os.getpid()
+                exit_flush.of(self._repo.location.url).add(run_ids, self._flush)
+                self._client.wake(self._uri)
         except (OSError, TensorkeepError) as error:
             log.debug("The MLflow mirror was not woken: %s", error)
 
     def finish(self, run_id: int) -> None:
         """Give MLflow a short while to take the run's backlog."""
+        exit_flush.of(self._repo.location.url).drop(run_id)
         try:
-            if home := self._vault.mlflow_uri:
-                uri = self._vault.query(lambda tx: outbox.destination(tx, run_id)) or home
-                self._call(home, uri, "finish", run_id, limit=_CLOSE_SECONDS)
+            if main_uri := self.settings.uri:
+                uri = self._repo.query(lambda tx: outbox.destination(tx, run_id))
+                self._call(main_uri, "finish", run_id, limit=_CLOSE_SECONDS, about=uri)
         except TensorkeepError as error:
             log.warning("%s Nothing is lost: `tensorkeep sync` sends what is left.", error)
 
-    def sync(self) -> SyncReport:
-        home = self._vault.mlflow_uri
-        if home is None:
+    def sync(self, *, forget: bool = False) -> SyncReport:
+        """Send the whole backlog. With `forget`, first release what MLflow has lost for good."""
+        main_uri = self.settings.uri
+        if main_uri is None:
+            if forget and self.settings.known_uri is None:
+                self._repo.changed(outbox.forget_versions)
             return SyncReport(0, 0)
-        sent = self._call(home, home, "sync", limit=None)
+        if forget and (given_up := self._call(main_uri, "forget")):
+            log.warning(
+                "Gave up %s. Policies now apply to the checkpoints that stayed for that: "
+                "`tensorkeep pin` those that you need.",
+                ", ".join(given_up),
+            )
+        sent = self._call(main_uri, "sync")
         return SyncReport(sent, self.backlog())
 
     def backlog(self) -> int:
-        return self._vault.query(outbox.size) if self._vault.mlflow_uri else 0
+        return self._repo.query(outbox.size) if self.settings.uri else 0
 
     def registered(self, checkpoint_ids: Collection[str]) -> dict[str, str] | None:
-        """Why each of those that a model version points at must stay; None for no answer."""
-        ids, home = list(checkpoint_ids), self._vault.known_mlflow_uri
-        if not ids or home is None:
-            return {}
-        found = self._ask(home, home, ids)
-        if found is None:
-            return None
-        for uri, theirs in self._vault.query(lambda tx: outbox.other_mlflows(tx, ids)).items():
-            answer = self._ask(home, uri, theirs)
-            found = (dict.fromkeys(theirs, NO_ANSWER) if answer is None else answer) | found
-        return found
+        """The `Ask` of maintenance: why each checkpoint that is or may be registered must stay."""
+        main_uri = self.settings.known_uri
+        notes = self._repo.query(lambda tx: outbox.mlflow_checkpoints(tx, checkpoint_ids))
+        if main_uri is None:
+            return {each: _SWITCHED_OFF for each, noted in notes.items() if noted.registered}
+        # Ask group by group, so that an MLflow that is down holds back only what it may know of.
+        groups = defaultdict(list)
+        for each, noted in notes.items():
+            groups[noted.run.elsewhere].append(each)
+        found: dict[str, str] = {}
+        answered = not groups
+        for others, ids in groups.items():
+            answer = self._ask(main_uri, others, ids)
+            answered |= answer is not None
+            found |= dict.fromkeys(ids, NO_ANSWER) if answer is None else answer
+        for cause in filter(None, map(no_answer_cause, found.values())):
+            self._warn(f"Checkpoints that may be registered in MLflow are kept: {cause}.")
+        return found if answered else None
 
-    def promote(self, checkpoint: Checkpoint, name: str, alias: str | None) -> ModelVersion:
+    def promote(
+        self, checkpoint: Checkpoint, name: str, alias: str | None, once: str | None
+    ) -> ModelVersion:
         names.check_promotion(name, alias)
-        home = self._vault.mlflow_uri or self._refuse("promote a checkpoint")
-        version = self._call(home, home, "promote", checkpoint.id, name, alias, limit=None)
+        main_uri = self.settings.uri or self._refuse("promote a checkpoint")
+        version = self._call(main_uri, "promote", checkpoint.id, name, alias, once)
         return ModelVersion(name, version, alias, checkpoint)
 
     def resolve(self, uri: str) -> str:
         """The id of the checkpoint that a `models:/` reference names."""
-        self._vault.open()
-        home = self._vault.known_mlflow_uri or self._refuse(f"look up {uri}")
-        if self._is_unmade(home):
-            raise NotFoundError(f"MLflow has no {uri}. `tensorkeep promote` registers a model.")
-        return str(self._call(home, home, "resolve", uri, limit=None))
+        self._repo.open()
+        main_uri = self.settings.known_uri or self._refuse(f"look up {uri}")
+        return str(self._call(main_uri, "resolve", uri))
 
-    def _ask(self, home: str, uri: str, ids: list[str]) -> dict[str, str] | None:
-        if self._is_unmade(uri):
-            return {}
+    def _ask(self, main_uri: str, others: frozenset[str], ids: list[str]) -> dict[str, str] | None:
         started = time.monotonic()
-        if started < self._silent_until.get(uri, 0):
+        if started < self._ask_again_at.get(others, 0):
             return None
         try:
-            return dict(self._call(home, uri, "registered", ids, limit=_ASK_SECONDS))
+            return dict(self._call(main_uri, "registered", ids, limit=_ASK_SECONDS))
         except TensorkeepError as error:
-            log.debug("MLflow did not say what is registered: %s", error)
-            # A refused connection is found out at once, and so is tried each time. Silence is not.
+            self._warn(f"{error} Checkpoints that it knows of are kept until it answers.")
+            # A timeout is slow to find, unlike a refused connection, so wait before trying again.
             if time.monotonic() - started > _UNREACHABLE_SECONDS / 2:
-                self._silent_until[uri] = time.monotonic() + _REST_SECONDS
+                self._ask_again_at[others] = time.monotonic() + _ASK_AGAIN_SECONDS
             return None
 
-    def _call(self, home: str, uri: str, name: str, *arguments: Any, limit: float | None) -> Any:
-        """Call the worker about the MLflow at `uri`. With no `limit`, a user asked for this."""
-        patience = _COMMAND_PATIENCE
+    def _call(
+        self, main: str, name: str, *args: Any, limit: float | None = None, about: str | None = None
+    ) -> Any:
+        """Call the worker `about` an MLflow, by default the main one.
+
+        Calls that a user asked for have no `limit`, and are more patient.
+        """
+        databricks.refuse(main, "The registry's tracking URI")
+        uri, patience = about or main, _COMMAND_PATIENCE
         if limit is not None and sqlite_uris.sqlite_file(uri) is None:
             patience = _UNREACHABLE_SECONDS
         try:
-            result = self._link.call(home, [name, uri, *arguments], patience, limit)
+            result, notices = self._client.call(main, [name, uri, *args], patience, limit)
         except TimeoutError:
             raise UnavailableError(
                 f"MLflow at {names.shown(uri)} did not answer in time."
             ) from None
-        self._silent_until.pop(uri, None)
+        if limit is None:
+            self._ask_again_at.clear()
+        for notice in notices:
+            self._warn(notice)
         return result
 
-    def _is_unmade(self, uri: str) -> bool:
-        path, folder = sqlite_uris.sqlite_file(uri), self._vault.folder
-        return bool(path and folder and path == folder / MLFLOW_FILE and not path.exists())
+    def _warn(self, warning: str) -> None:
+        """Log a warning, but at most once an hour: a long training would repeat it at each save."""
+        if time.monotonic() >= self._warn_again_at.get(warning, 0):
+            self._warn_again_at[warning] = time.monotonic() + _WARN_AGAIN_SECONDS
+            log.warning("%s", warning)
 
     def _refuse(self, action: str) -> str:
         raise InvalidInputError(
-            f"Cannot {action}: {self._vault.label} is not mirrored to MLflow, which holds model "
-            "names. Leave out mlflow=False, or name one with `tensorkeep init --mlflow URI`."
+            f"Cannot {action}: {self._repo.location.label} is not mirrored to MLflow, which holds "
+            "model names. Leave out mlflow=False, or name one with `tensorkeep init --mlflow URI`."
         )
 
-    def _finish_results(self) -> None:
-        # One attempt: a catalog that has gone away must not hold up the exit.
-        with self._vault.read() as tx:
-            run_ids = outbox.waiting_runs(tx, "recorded")
-        if run_ids and self._uri:
-            self._call(self._uri, self._uri, "finish", *run_ids, limit=_CLOSE_SECONDS)
-
-
-_woken: "weakref.WeakKeyDictionary[Mirror, int]" = weakref.WeakKeyDictionary()
-
-
-@atexit.register
-def _finish_at_exit() -> None:
-    """An evaluation job records results and ends, with no run whose closing would send them."""
-    for mirror, process in list(_woken.items()):
+    def _flush(self, run_ids: Collection[int]) -> None:
+        """Send what these runs still have in the outbox, for `exit_flush`."""
         try:
-            if process == os.getpid():
-                mirror._finish_results()
+            # One attempt: a catalog that has gone away must not hold up the exit.
+            with self._repo.read() as tx:
+                waiting = [each for each in run_ids if outbox.next_messages(tx, each, 1)]
         except TensorkeepError as error:
-            log.debug("Results were not sent to MLflow: %s", error)
+            log.debug("What is left was not sent to MLflow: %s", error)
+            return
+        try:
+            if waiting and self._uri:
+                self._call(self._uri, "finish", *waiting, limit=_CLOSE_SECONDS)
+        except TensorkeepError as error:
+            log.warning("%s Nothing is lost: `tensorkeep sync` sends what is left.", error)

@@ -1,7 +1,8 @@
-"""Names and values that MLflow accepts, for those that it would refuse."""
+"""Text for and about MLflow: names and values that it accepts, and its errors for users."""
 
 import hashlib
 import re
+import shlex
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +10,21 @@ from urllib.parse import unquote
 
 from tensorkeep import configs
 from tensorkeep.errors import InvalidInputError
+from tensorkeep.tracking.sqlite_uris import sqlite_file
 
 _KEY_LENGTH = 250
 _VALUE_LENGTH = 6000
 _ILLEGAL = re.compile(r"[^\w.\-/ :]+")
+# What SQLAlchemy puts around a database's own message.
+_SQL = re.compile(
+    r"\(\w+(?:\.\w+)+\) |\(raised as a result of .*?\)|\s*(?:\[SQL:|\(Background on).*", re.DOTALL
+)
+_ADVICE = {
+    "UNAUTHENTICATED": "Set $MLFLOW_TRACKING_USERNAME and $MLFLOW_TRACKING_PASSWORD, or "
+    "$MLFLOW_TRACKING_TOKEN, to an account that it accepts.",
+    "PERMISSION_DENIED": "Ask its administrator to give this account access to the project's "
+    "experiment, or to the model.",
+}
 _RESERVED_ALIAS = re.compile(r"latest|v\d+", re.IGNORECASE)
 
 
@@ -33,9 +45,12 @@ def value(item: object) -> str:
 
 
 def params(config: Mapping[Any, Any], number: int, logged: Mapping[str, str]) -> dict[str, str]:
-    """What to log for a run's `number`th config. Params are fixed: a new value gets a new key."""
+    """The params to add for a run's `number`th config, given those already `logged`.
+
+    MLflow's params cannot change, so a changed value gets a new key.
+    """
     found = {}
-    for name, item in configs.flatten(configs.redacted(config)).items():
+    for name, item in configs.flatten_config(configs.redacted(config)).items():
         text = value(item)
         if logged.get(key(name), text) != text:
             name = f"config-{number}/{name}"
@@ -54,26 +69,38 @@ def shown(text: str, *uris: str) -> str:
 
 
 def failure(uri: str, error: Exception) -> str:
+    """A message for the user about an error of the MLflow at `uri`, with advice if there is any."""
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):
         return f"MLflow takes {uri} for a folder. Write the tracking URI as http://{uri}."
-    cause = textwrap.shorten(
-        shown(str(error) or type(error).__name__, uri), 400, placeholder=" […]"
+    text = _SQL.sub("", str(error)) or type(error).__name__
+    cause = textwrap.shorten(shown(text, uri), 400, placeholder=" […]").rstrip(".")
+    advice = _ADVICE.get(code := getattr(error, "error_code", ""), "")
+    if advice:
+        cause = "it asks for credentials" if code == "UNAUTHENTICATED" else "permission denied"
+    elif (path := sqlite_file(uri)) and re.search("readonly|unable to open|denied", text):
+        advice = (
+            "This user must be able to write to that file and its folder; their owner can allow "
+            f"it with `chmod g+w {shlex.quote(str(path))}`."
+        )
+    return f"MLflow at {shown(uri)} failed: {cause}. {advice}".rstrip()
+
+
+def without_logged_models(uri: str) -> str:
+    """The warning for a server that is older than MLflow 3."""
+    return (
+        f"MLflow at {shown(uri)} is older than version 3 and has no logged models. It gets runs, "
+        "params and metrics, but lists no checkpoints; `tensorkeep promote` still registers one."
     )
-    return f"MLflow at {shown(uri)} failed: {cause.rstrip('.')}."
 
 
 def logged_model(run: str, step: int) -> str:
+    """The name of a checkpoint's logged model."""
     return re.sub(r"[^\w-]+", "_", run)[:200] + f"-step-{step}"
 
 
 def check_promotion(name: str, alias: str | None) -> None:
     """Refuse what MLflow would, before a version is made whose alias cannot be set."""
-    if (
-        not name.strip()
-        or len(name) > 256
-        or re.search(r"[/:@?]", name)
-        or not _is_plain_path(name)
-    ):
+    if not (name.strip() and re.fullmatch(r"[^/:@?]{1,256}", name) and _is_plain_path(name)):
         raise InvalidInputError(
             f"{name!r} cannot name an MLflow model. Use up to 256 characters, without / : @ or ?."
         )

@@ -10,6 +10,6 @@ def repository(
     artifact_uri: str, tracking_uri: str | None = None, registry_uri: str | None = None
 ) -> "ArtifactRepository":
     """The artifact repository for a ``tensorkeep://`` URI."""
-    from tensorkeep.tracking.artifacts import Repository
+    from tensorkeep.tracking.artifacts import CheckpointArtifacts
 
-    return Repository(artifact_uri, tracking_uri, registry_uri)
+    return CheckpointArtifacts(artifact_uri, tracking_uri, registry_uri)

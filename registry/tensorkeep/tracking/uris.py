@@ -1,4 +1,4 @@
-"""The `tensorkeep://` URIs that MLflow holds."""
+"""The `tensorkeep://` URIs and the tags by which MLflow's records point at a registry."""
 
 import re
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from tensorkeep.records import Checkpoint
 CHECKPOINT_TAG = "tensorkeep.checkpoint"
 URI_TAG = "tensorkeep.uri"
 RUN_TAG = "tensorkeep.run"
+# Marks the logged models made by releases that record their Model Registry in the catalog.
+NOTED_TAG = "tensorkeep.registry_noted"
 EMBEDDED_ARTIFACTS = "mlflow-artifacts"
 MODEL_ID = re.compile(r"\bm-[0-9a-f]{32}\b")
 
@@ -22,6 +24,7 @@ class Pointer(NamedTuple):
 
 
 def of_checkpoint(checkpoint: Checkpoint, registry: str) -> str:
+    """The URI of a checkpoint. It has the registry's URL, without its password or query."""
     if "://" in registry:
         parts = urlsplit(registry)
         user = f"{parts.username}@" if parts.username else ""
@@ -43,6 +46,7 @@ def of_files(root: str, name: str, *, embedded: bool = False) -> str:
 
 
 def field(uri: str, name: str) -> str:
+    """One value of the URI's query, with `_quoted` undone."""
     fields = dict(pair.partition("=")[::2] for pair in urlsplit(uri).query.split("&"))
     return unquote(fields.get(name, "").replace("*", ""))
 

@@ -4,68 +4,101 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
+from enum import Enum, auto
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
 from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.tracking import uris
-from tensorkeep.tracking.connection import if_exists, model_tags
+from tensorkeep.tracking.mlflow_client import (
+    Refusal,
+    all_pages,
+    if_exists,
+    logged_model,
+    or_refusal,
+)
 
 _REFERENCE = re.compile(r"models:/(?P<name>[^/]+?)(?:@(?P<alias>[^/@]+)|/(?P<version>[^/]+))?/?")
 _NEWEST_FIRST = ["last_updated_timestamp DESC", "name ASC", "version_number DESC"]
 _PAGE = 200
-# Versions do not commit in the order of their times, and a deletion shifts the pages of a listing.
+# A refresh looks this far back past the last one: versions do not commit in the order of their
+# timestamps, and a deletion shifts the pages of a listing.
 _OVERLAP_MILLISECONDS = 300_000
 _RELIST_SECONDS = 600
 
+VersionKey = tuple[str, str]
+"""A model's name, and a version's number."""
 
-def reason(name: str, version: object) -> str:
-    return f"registered in MLflow as {name}/{version}"
+
+class Presence(Enum):
+    """What a Model Registry says of a version that once pointed at a checkpoint."""
+
+    THERE = auto()
+    HIDDEN = auto()
+    DELETED = auto()
+    """The registered model exists, but this version of it does not."""
+    UNKNOWN = auto()
+    """The whole model is missing, or the version points at something else."""
 
 
-class Versions:
-    """Remembers what each version points at, so a question costs one listing of the newest."""
+class NoModelError(NotFoundError):
+    """The Model Registry has no model of that name, though another may."""
+
+
+class VersionIndex:
+    """Caches what the versions of one Model Registry point at, and lists only what has changed."""
 
     def __init__(self, client: MlflowClient) -> None:
         self._client = client
         self._lock = threading.Lock()
-        self._targets: dict[tuple[str, str], str] = {}
+        self._targets: dict[VersionKey, str] = {}
         self._owners: dict[str, str | None] = {}
-        self._newest = 0
+        self._newest: tuple[int, VersionKey] | None = None
         self._listed = -math.inf
 
     def registered(
         self, checkpoint_ids: Collection[str], models: Mapping[str, str]
-    ) -> dict[str, str]:
-        """`models` has the logged model of each checkpoint, as far as the catalog knows."""
-        asked, found = set(checkpoint_ids), {}
+    ) -> dict[str, list[VersionKey]]:
+        """The versions of each checkpoint. `models` has their logged models, where known."""
+        asked = set(checkpoint_ids)
+        found: dict[str, list[VersionKey]] = {}
         with self._lock:
             self._owners |= {model_id: owner for owner, model_id in models.items()}
             self._refresh()
-            for key, target in list(self._targets.items()):
-                if (owner := self._owner(target)) in asked and owner and owner not in found:
-                    if if_exists(self._client.get_model_version, *key):
-                        found[owner] = reason(*key)
+            for key, target in sorted(self._targets.items()):
+                if (owner := self._owner(target)) and owner in asked:
+                    if self.state(key, owner) is Presence.THERE:
+                        found.setdefault(owner, []).append(key)
                     else:
                         del self._targets[key]
         return found
 
+    def state(self, key: VersionKey, checkpoint_id: str) -> Presence:
+        version = or_refusal(self._client.get_model_version, *key)
+        if version is Refusal.MISSING:
+            model = if_exists(self._client.get_registered_model, key[0])
+            return Presence.DELETED if model else Presence.UNKNOWN
+        # A server blanks the source of a version whose run the account may not see.
+        if version is Refusal.FORBIDDEN or not version.source:
+            return Presence.HIDDEN
+        target = self._target(version)
+        return (
+            Presence.THERE if target and self._owner(target) == checkpoint_id else Presence.UNKNOWN
+        )
+
     def resolve(self, reference: str, owner_of_model: Callable[[str], str | None]) -> str:
+        """The id of the checkpoint that a `models:/` reference to a version or model id names."""
         parts = _REFERENCE.fullmatch(reference)
-        if parts is None or not (
-            parts.lastgroup != "name" or uris.MODEL_ID.fullmatch(parts["name"])
-        ):
+        if parts and parts.lastgroup != "name":
+            target = self._target(self._version(reference, **parts.groupdict()))
+        elif parts and uris.MODEL_ID.fullmatch(parts["name"]):
+            target = parts["name"]
+        else:
             raise InvalidInputError(
                 f"{reference!r} is not a reference. Write models:/name@alias or models:/name/3."
             )
-        target = (
-            parts["name"]
-            if parts.lastgroup == "name"
-            else self._target(self._version(reference, **parts.groupdict()))
-        )
         if target and (owner := owner_of_model(target) or self._owner(target)):
             return owner
         raise NotFoundError(
@@ -75,7 +108,7 @@ class Versions:
     def _version(self, reference: str, name: str, alias: str | None, version: str) -> ModelVersion:
         model = if_exists(self._client.get_registered_model, name)
         if model is None:
-            raise NotFoundError(
+            raise NoModelError(
                 f"MLflow has no model named {name!r}. `tensorkeep promote` registers one."
             )
         latest = {each.current_stage.lower(): each.version for each in model.latest_versions}
@@ -85,10 +118,10 @@ class Versions:
             number = newest
         elif alias:
             number = model.aliases.get(alias)
+        elif re.fullmatch(r"[0-9]{1,9}", version):
+            number = version
         else:
-            number = (
-                version if re.fullmatch(r"[0-9]{1,9}", version) else latest.get(version.lower())
-            )
+            number = latest.get(version.lower())
         if number and (found := if_exists(self._client.get_model_version, name, str(number))):
             return found
         raise NotFoundError(
@@ -97,31 +130,28 @@ class Versions:
         )
 
     def _refresh(self) -> None:
-        whole = time.monotonic() > self._listed + _RELIST_SECONDS
-        since, newest = 0 if whole else self._newest - _OVERLAP_MILLISECONDS, self._newest
-        for version in self._all():
+        """List the versions that have changed since the last call; now and then, all of them."""
+        known = None if time.monotonic() > self._listed + _RELIST_SECONDS else self._newest
+        newest, since = None, 0
+        for version in all_pages(self._client.search_model_versions, None, _PAGE, _NEWEST_FIRST):
+            key = version.name, str(version.version)
             if (changed := version.last_updated_timestamp or 0) < since:
                 break
-            newest = max(newest, changed)
-            key = version.name, str(version.version)
+            newest = newest or (changed, key)
+            # Stop early only after meeting the last listing's newest version. Without it, this may
+            # be another database.
+            if (changed, key) == known:
+                since = changed - _OVERLAP_MILLISECONDS
             if target := self._target(version):
                 self._targets[key] = target
             else:
                 self._targets.pop(key, None)
-        self._newest = newest
-        if whole:
+        else:
             self._listed = time.monotonic()
-
-    def _all(self) -> Iterator[ModelVersion]:
-        token = None
-        while True:
-            page = self._client.search_model_versions(None, _PAGE, _NEWEST_FIRST, token)
-            yield from page
-            if not (token := page.token):
-                return
+        self._newest = newest
 
     def _target(self, version: ModelVersion) -> str | None:
-        """The id of a checkpoint or of a logged model."""
+        """What a version points at: the id of a checkpoint or of a logged model."""
         source = version.source or ""
         if source.startswith("models:/") and not uris.MODEL_ID.search(source):
             # A copy of another version, which may be gone by now.
@@ -132,25 +162,23 @@ class Versions:
         if model_id := uris.MODEL_ID.search(source):
             return model_id[0]
         if by_name := re.fullmatch(r"runs:/(\w+)/([\w-]+-step--?\d+)/?", source):
-            return self._named(*by_name.groups())
+            return self._model_named(*by_name.groups())
         return None
 
-    def _named(self, run_id: str, name: str) -> str | None:
-        run = if_exists(self._client.get_run, run_id)
-        if run is None:
+    def _model_named(self, run_id: str, name: str) -> str | None:
+        run = or_refusal(self._client.get_run, run_id)
+        if isinstance(run, Refusal):
             return None
         models = self._client.search_logged_models([run.info.experiment_id], f"name = '{name}'")
         return next((each.model_id for each in models if each.source_run_id == run_id), None)
 
     def _owner(self, target: str) -> str | None:
+        """The id of the checkpoint behind a `_target`."""
         if not uris.MODEL_ID.fullmatch(target):
             return target
         if target not in self._owners:
-            try:
-                tags = model_tags(self._client, target)
-            except MlflowException as error:
-                if error.error_code != "PERMISSION_DENIED":
-                    raise
-                tags = {}  # Another team's.
+            model = or_refusal(logged_model, self._client, target)
+            # A logged model that this account may not see is taken to be another team's.
+            tags = {} if isinstance(model, Refusal) else model.tags
             self._owners[target] = tags.get(uris.CHECKPOINT_TAG)
         return self._owners[target]

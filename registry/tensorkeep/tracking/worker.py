@@ -8,62 +8,37 @@ import json
 import os
 import select
 import socket
-import ssl
 import threading
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from tensorkeep import errors
 from tensorkeep.tracking import names
-from tensorkeep.tracking.link import PULSE, SETTINGS
+from tensorkeep.tracking.probe import probe
+from tensorkeep.tracking.worker_client import PULSE, SETTINGS
 
 if TYPE_CHECKING:
-    from tensorkeep.tracking.service import Service
+    from tensorkeep.tracking.worker_service import WorkerService
 
-_PROBE_SECONDS = 10
 _PULSE_SECONDS = 0.5
 _PAUSE_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 16
-_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
-
-
-def probe(uri: str) -> None:
-    """Raise UnavailableError if nothing answers at a tracking URI's address."""
-    try:
-        parts = urlsplit(uri)
-        if parts.scheme in ("http", "https"):
-            address = parts.netloc.rpartition("@")[2] + parts.path.rstrip("/")
-            urllib.request.urlopen(
-                f"{parts.scheme}://{address}/health", None, _PROBE_SECONDS
-            ).close()
-        elif parts.hostname and (port := _DATABASE_PORTS.get(parts.scheme.partition("+")[0])):
-            socket.create_connection((parts.hostname, parts.port or port), _PROBE_SECONDS).close()
-    except ValueError:
-        return  # Not an address that this can judge. MLflow says what is wrong with it.
-    except OSError as error:
-        cause = getattr(error, "reason", error)
-        # A demand for credentials or a certificate is a sign of life; a gateway's excuse is not.
-        answered = isinstance(error, urllib.error.HTTPError) and error.code not in (502, 503, 504)
-        if not answered and not isinstance(cause, ssl.SSLError):
-            raise errors.UnavailableError(
-                f"MLflow at {names.shown(uri)} cannot be reached ({cause}). Is it running?"
-            ) from None
 
 
 class Worker:
-    def __init__(self, registry: str, home: str) -> None:
-        self._registry, self._home = registry, home
+    """Sends the outbox on one thread, and answers each call on a thread of its own."""
+
+    def __init__(self, registry: str, main_uri: str) -> None:
+        self._registry, self._main_uri = registry, main_uri
         self._woken = threading.Event()
         self._loading = threading.Lock()
-        self._service: Service | None = None
+        self._service: WorkerService | None = None
 
     def serve(self, control: socket.socket, parent: int) -> None:
-        threading.Thread(target=self._mirror, daemon=True).start()
-        # The parent's forked children hold its end too, so the end of the stream is not enough.
+        """Take wake-ups and calls from the socket until the parent closes it or ends."""
+        threading.Thread(target=self._send_when_woken, daemon=True).start()
+        # The parent's forked children may keep the socket open, so watch the parent itself too.
         while os.getppid() == parent:
             if select.select([control], [], [], 0.5)[0]:
                 data, channels, _, _ = socket.recv_fds(control, 1, 1)
@@ -78,15 +53,15 @@ class Worker:
         if self._service:
             self._service.release_locks()
 
-    def _loaded(self) -> "Service":
+    def _loaded(self) -> "WorkerService":
         with self._loading:
             if self._service is None:
-                from tensorkeep.tracking.service import Service
+                from tensorkeep.tracking.worker_service import WorkerService
 
-                self._service = Service(self._registry, self._home)
+                self._service = WorkerService(self._registry, self._main_uri)
             return self._service
 
-    def _mirror(self) -> None:
+    def _send_when_woken(self) -> None:
         pause = _PAUSE_SECONDS
         while self._woken.wait():
             self._woken.clear()
@@ -104,12 +79,15 @@ class Worker:
             with channel.makefile("rb") as lines:
                 name, uri, *arguments = json.loads(lines.readline())
             try:
-                answer = {"result": self._watched(channel, name, uri, arguments)}
+                answer = {"result": self._call_with_pulses(channel, name, uri, arguments)}
+                answer["notices"] = self._loaded().notices()
             except Exception as error:
                 answer = self._explained(error, uri)
             channel.sendall(json.dumps(answer).encode() + b"\n")
 
-    def _watched(self, channel: socket.socket, name: str, uri: str, arguments: list[Any]) -> Any:
+    def _call_with_pulses(
+        self, channel: socket.socket, name: str, uri: str, arguments: list[Any]
+    ) -> Any:
         """Make the call on another thread, and keep telling the caller that MLflow is there."""
         result: Future[Any] = Future()
 
@@ -128,22 +106,21 @@ class Worker:
         return result.result()
 
     def _explained(self, error: Exception, uri: str) -> dict[str, str]:
-        kinds = (
-            kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__
-        )
+        """The reply for an error: the name of its class in `errors`, and a message for users."""
+        kinds = (each for each in type(error).__mro__ if each.__module__ == errors.__name__)
         kind = next(kinds, None)
         message = str(error) if kind else names.failure(uri, error)
         return {
-            "error": kind or "UnavailableError",
-            "message": names.shown(message, uri, self._home, self._registry),
+            "error": (kind or errors.UnavailableError).__name__,
+            "message": names.shown(message, uri, self._main_uri, self._registry),
         }
 
 
 def main() -> None:
-    registry, home, parent = json.loads(os.environ.pop(SETTINGS))
+    registry, main_uri, parent = json.loads(os.environ.pop(SETTINGS))
     # MLflow's own code falls back on the default URI in places, and would make ./mlflow.db.
-    os.environ["MLFLOW_TRACKING_URI"] = home
-    worker = Worker(registry, home)
+    os.environ["MLFLOW_TRACKING_URI"] = main_uri
+    worker = Worker(registry, main_uri)
     try:
         worker.serve(socket.socket(fileno=0), parent)
     finally:

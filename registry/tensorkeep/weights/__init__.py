@@ -1,1 +1,1 @@
-"""Tensors: the state codec, staging, prefixes, and loading onto a device."""
+"""Saving and loading the tensors of a state, and matching their names to a model's."""

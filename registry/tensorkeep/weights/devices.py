@@ -6,7 +6,23 @@ from tensorkeep.errors import DeviceError
 
 
 def pick_device(device: str | int | torch.device = "auto") -> torch.device:
-    """`auto` is CUDA, else MPS, else the CPU. Any other choice is honoured or refused."""
+    """Choose a device, or check that the one asked for can be used.
+
+    Args:
+        device: `"auto"` takes CUDA, else MPS, else the CPU. Otherwise `"cpu"`, `"cuda"`,
+            `"cuda:N"`, `"mps"`, the index of a CUDA GPU, or a `torch.device`. Such a choice never
+            falls back to another device.
+
+    Returns:
+        The device. A CUDA device always has an index: the current GPU's, if none was given.
+
+    Raises:
+        DeviceError: It is none of those, or this machine or this build of torch lacks it. The
+            message says which, and what to do.
+
+    Example:
+        model.to(tk.pick_device())
+    """
     if isinstance(device, str):
         device = device.strip().lower()
     if device == "auto":
@@ -18,8 +34,8 @@ def pick_device(device: str | int | torch.device = "auto") -> torch.device:
     if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
         raise DeviceError(f"{device!r} is not a device. Use auto, cpu, cuda, cuda:N or mps.")
     if kind == "cuda":
-        problem = cuda_problem(int(index or 0), torch.backends.cuda.is_built(), _gpus())
-        if problem:
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if problem := cuda_problem(int(index or 0), torch.backends.cuda.is_built(), gpus):
             raise DeviceError(f"Cannot use {device}: {problem}")
         return torch.device("cuda", int(index) if index else torch.cuda.current_device())
     if kind == "mps" and not torch.backends.mps.is_available():
@@ -30,11 +46,8 @@ def pick_device(device: str | int | torch.device = "auto") -> torch.device:
     return torch.device(kind)
 
 
-def _gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
 def cuda_problem(index: int, built: bool, gpus: int) -> str | None:
+    """Why that GPU cannot be used, or None if it can. `built` is whether torch has CUDA."""
     if not built:
         return (
             f"torch {torch.__version__} is a CPU build, without CUDA. "

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkeep.configs import flatten, redacted
+from tensorkeep.configs import flatten_config, redacted
 from tensorkeep.errors import InvalidInputError, MismatchError, NotFoundError
 from tensorkeep.records import Diff, TensorChange, TensorInfo, TensorSummary
 from tensorkeep.weights import entries
-from tensorkeep.weights.stored import Stored
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 _BINS = 50
 _STRIDE = 1 << 20
@@ -27,8 +27,8 @@ def _dtype(name: str) -> Any:
         raise InvalidInputError(f"Values of dtype {name} cannot be shown as numbers.") from None
 
 
-def _values(stored: Stored, index: int) -> Iterator[NDArray[np.float64]]:
-    """A complex tensor gives its real and imaginary parts in turn."""
+def _values(stored: StoredCheckpoint, index: int) -> Iterator[NDArray[np.float64]]:
+    """A tensor's values, in chunks. A complex one gives its real and imaginary parts in turn."""
     name = stored.manifest.tensors[index].dtype
     dtype = _dtype(f"float{int(name[7:]) // 2}" if name.startswith("complex") else name)
     for window in stored.whole(index):
@@ -39,40 +39,50 @@ def _values(stored: Stored, index: int) -> Iterator[NDArray[np.float64]]:
             yield converted
 
 
-def _served(stored: Stored, key: str | None) -> dict[str, tuple[str, int]]:
-    """The model's weights by their path in the state: the normalized name and the index."""
-    entry = entries.find_weights(stored.manifest.tree, key, stored.checkpoint)
+def _model_weights(
+    stored: StoredCheckpoint, key: str | None, *, quiet: bool = False
+) -> dict[str, tuple[str, int]]:
+    """For each of the model's weights, by its path: its normalized name and tensor index."""
+    entry = entries.find_weights(stored.manifest.tree, key, stored.checkpoint, quiet=quiet)
     items = entry.items
     return {
-        entries.path_text((*entry.where, saved)): (name, items[saved]["index"])
+        entries.path_text((*entry.where, saved, *inner)): (".".join((name, *inner)), node["index"])
         for saved, name in entry.names().keys.items()
-        if entries.is_tensor(items[saved])
+        if entries.is_tensor(items[saved]) or entries.is_subclass(items[saved])
+        for inner, node in entries.walk(items[saved])
+        if entries.is_tensor(node) and entries.SUBCLASS not in inner
     }
 
 
-def _present(stored: Stored) -> dict[str, int]:
+def _tensors_by_path(stored: StoredCheckpoint) -> dict[str, int]:
+    """The index of each tensor by its path, without those that slimming has removed."""
     nodes = entries.walk(stored.manifest.tree, optimizers=not stored.checkpoint.slimmed)
     return {entries.path_text(at): node["index"] for at, node in nodes if entries.is_tensor(node)}
 
 
-def list_tensors(stored: Stored) -> list[TensorInfo]:
-    served = {}
+def list_tensors(stored: StoredCheckpoint) -> list[TensorInfo]:
+    normalized = {}
     with suppress(MismatchError):  # Then no tensor has a normalized name.
-        served = {path: name for path, (name, _) in _served(stored, None).items()}
-    tensors = ((path, stored.manifest.tensors[index]) for path, index in _present(stored).items())
+        normalized = {
+            path: name for path, (name, _) in _model_weights(stored, None, quiet=True).items()
+        }
+    tensors = (
+        (path, stored.manifest.tensors[index]) for path, index in _tensors_by_path(stored).items()
+    )
     return [
-        TensorInfo(path, served.get(path), t.dtype, tuple(t.shape), t.size) for path, t in tensors
+        TensorInfo(path, normalized.get(path), t.dtype, tuple(t.shape), t.size)
+        for path, t in tensors
     ]
 
 
-def summarize(stored: Stored, name: str) -> TensorSummary:
-    """`name` is a tensor's path in the state, or its normalized name."""
+def summarize(stored: StoredCheckpoint, name: str) -> TensorSummary:
+    """Statistics and a histogram of the tensor with that path or normalized name."""
     named = (t.name for t in list_tensors(stored) if name in (t.name, t.normalized))
     if (path := next(named, None)) is None:
         raise NotFoundError(
             f"{stored.checkpoint} has no tensor {name!r}; `tensorkeep show` lists all."
         )
-    index = _present(stored)[path]
+    index = _tensors_by_path(stored)[path]
     nan = infinite = count = 0
     total, low, high = 0.0, math.inf, -math.inf
     for values in _values(stored, index):
@@ -94,14 +104,14 @@ def summarize(stored: Stored, name: str) -> TensorSummary:
     return TensorSummary(nan, infinite, low, high, mean, std, edges.tolist(), counts.tolist())
 
 
-def diff(a: Stored, b: Stored, key: str | None) -> Diff:
-    """The weights by normalized name; or, where there is no one model, all tensors by path."""
+def diff(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None) -> Diff:
+    """Compare the weights by normalized name, or all tensors by path if no model stands out."""
     try:
-        before, after = (dict(_served(side, key).values()) for side in (a, b))
+        before, after = (dict(_model_weights(side, key).values()) for side in (a, b))
     except MismatchError:
-        before, after = _present(a), _present(b)
+        before, after = _tensors_by_path(a), _tensors_by_path(b)
     tensors = [_change(name, a, before.get(name), b, after.get(name)) for name in before | after]
-    old, new = (flatten(redacted(side.manifest.label.config)) for side in (a, b))
+    old, new = (flatten_config(redacted(side.manifest.label.config)) for side in (a, b))
     config = {
         name: (old.get(name), new.get(name))
         for name in old | new
@@ -110,7 +120,9 @@ def diff(a: Stored, b: Stored, key: str | None) -> Diff:
     return Diff(a.checkpoint, b.checkpoint, tensors, config)
 
 
-def _change(name: str, a: Stored, left: int | None, b: Stored, right: int | None) -> TensorChange:
+def _change(
+    name: str, a: StoredCheckpoint, left: int | None, b: StoredCheckpoint, right: int | None
+) -> TensorChange:
     old = None if left is None else a.manifest.tensors[left]
     new = None if right is None else b.manifest.tensors[right]
     before, after = old and tuple(old.shape), new and tuple(new.shape)
@@ -120,12 +132,8 @@ def _change(name: str, a: Stored, left: int | None, b: Stored, right: int | None
         return TensorChange(name, "removed", before, None)
     if before != after or old.dtype.startswith("complex") != new.dtype.startswith("complex"):
         return TensorChange(name, "reshaped", before, after)
-    places = [
-        [(side.manifest.blobs[piece.blob].id, *piece[1:]) for piece in tensor.pieces]
-        for side, tensor in ((a, old), (b, new))
-    ]
     moved = norm = largest = 0.0
-    if places[0] != places[1] or old.dtype != new.dtype:
+    if a.places(left) != b.places(right) or old.dtype != new.dtype:
         with np.errstate(all="ignore"):
             for x, y in zip(_values(a, left), _values(b, right), strict=True):
                 step = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(y - x))

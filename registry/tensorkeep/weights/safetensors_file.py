@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.weights.entries import find_weights, is_tensor, tensor_indices
-from tensorkeep.weights.stored import Stored
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 _DTYPES = {
     "bool": "BOOL",
@@ -24,18 +24,23 @@ _DTYPES = {
 
 
 class SafetensorsFile:
-    """Tied tensors are written under each of their names, so any reader loads the file strictly.
+    """The header, size and bytes of the file, of which any range can be read.
 
-    The format has only tensors. An entry of plain data, such as an `_extra_state`, is named in the
-    file's metadata under `omitted`; one that holds tensors which the format cannot is refused.
+    Tied tensors are written under each of their names, so any reader loads the file strictly.
+
+    The format holds only tensors. An entry of plain data, such as an `_extra_state`, is left out
+    and named in the file's metadata under `omitted`. A tensor that the format cannot hold is
+    refused.
     """
 
-    def __init__(self, stored: Stored, key: str | None = None, strip: Iterable[str] = ()) -> None:
+    def __init__(
+        self, stored: StoredCheckpoint, key: str | None = None, strip: Iterable[str] = ()
+    ) -> None:
         self._stored = stored
         entry = find_weights(stored.manifest.tree, key, stored.checkpoint)
         items, tensors = entry.items, stored.manifest.tensors
         indices: dict[str, int] = {}
-        omitted = []
+        self.omitted: list[str] = []
         for saved, name in entry.names(strip).keys.items():
             node = items[saved]
             if is_tensor(node) and tensors[node["index"]].dtype in _DTYPES:
@@ -46,12 +51,11 @@ class SafetensorsFile:
                     "lacks. Export it as .pt, or read it with `weights`."
                 )
             else:
-                omitted.append(name)
-        self.omitted = omitted
+                self.omitted.append(name)
         metadata = {"format": "pt", "checkpoint": stored.checkpoint.ref}
-        header: dict[str, object] = {
-            "__metadata__": metadata | ({"omitted": json.dumps(omitted)} if omitted else {})
-        }
+        if self.omitted:
+            metadata["omitted"] = json.dumps(self.omitted)
+        header: dict[str, object] = {"__metadata__": metadata}
         self._ranges, offset = [], 0
         # Widest first, so that each tensor is aligned for a reader that maps the file.
         for name, index in sorted(indices.items(), key=lambda item: -tensors[item[1]].width):

@@ -15,19 +15,35 @@ CHANNELS = {"GRAYSCALE": 1, "GRAYSCALE_FLOAT16": 1, "RGB": 3, "BGR": 3}
 class Signature:
     """The image that a classifier takes, and where its output holds the class scores.
 
-    The model is given `(pixel * scale - mean) / std`, channels first.
+    Give one to `Registry.start_run`, and `tensorkeep eval` can score the run's checkpoints. Each
+    sample is converted to the layout, resized, and given to the model as
+    `(pixel * scale - mean) / std`, channels first. Colour samples are taken to be RGB.
 
-    Attributes:
+    All arguments are keywords, and each becomes a read-only attribute. Sequences become tuples.
+
+    Args:
         input: The input's name, which is also the default field of the samples.
-        layout: GRAYSCALE, GRAYSCALE_FLOAT16, RGB or BGR. None keeps the samples' own channels.
-        size: (height, width), or one int for both. None keeps the samples' own size.
-        shape: The input's declared shape, as (1, channels, height, width); it implies `size`.
-        scale: What each pixel is multiplied by, such as 1 / 255.
-        mean: One number, or one for each channel in the layout's order.
-        std: Likewise.
-        output: The key, attribute or position of the class scores. None takes the last tensor.
+        layout: `"GRAYSCALE"`, `"GRAYSCALE_FLOAT16"`, `"RGB"` or `"BGR"`, in upper or lower case.
+            None keeps the samples' own channels, unless `shape` is given.
+        size: (height, width), or one int for both. None keeps the samples' own size, unless
+            `shape` is given.
+        shape: The input's shape, as (1, channels, height, width). It sets `size`, and without a
+            `layout` it means GRAYSCALE for one channel and RGB for three.
+        scale: What each pixel is multiplied by, such as 1 / 255. Not 0.
+        mean: What is subtracted after scaling: one number, or one for each channel in the
+            layout's order.
+        std: What the result is divided by, in the same form as `mean`. Not 0.
+        output: The key, attribute or position of the class scores, for a model that returns more
+            than a tensor. None takes the last tensor.
         logits: False if the scores are probabilities.
-        labels: The class names, in the order of the scores.
+        labels: The class names, in the order of the scores. By default classes go by number.
+
+    Raises:
+        InvalidInputError: A value cannot be used, or `shape` contradicts `layout` or `size`.
+
+    Example:
+        signature = tk.Signature(layout="RGB", size=224, scale=1 / 255, labels=["cat", "dog"])
+        run = registry.start_run("pets", signature=signature)
     """
 
     input: str = "image"
@@ -71,12 +87,29 @@ class Signature:
         self._set("labels", labels)
 
     def to_dict(self) -> dict[str, Any]:
-        """The signature as plain JSON values."""
+        """Convert the signature to plain JSON values.
+
+        Returns:
+            Every field by its name, with lists in place of tuples. `from_dict` reads it back.
+        """
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`; also reads a section of a config."""
+        """Make a signature from the result of `to_dict`, or from a section of a config.
+
+        Args:
+            values: Fields by name. Those that are left out have their defaults.
+
+        Returns:
+            The `Signature`.
+
+        Raises:
+            InvalidInputError: A key is not a field, or a value cannot be used.
+
+        Example:
+            signature = tk.Signature.from_dict({"layout": "GRAYSCALE", "size": [28, 28]})
+        """
         known = [field.name for field in fields(cls)]
         for key in values:
             if key not in known:
@@ -86,6 +119,7 @@ class Signature:
         return cls(**values)
 
     def _declare(self, shape: tuple[Any, ...]) -> None:
+        """Check `shape` against `layout` and `size`, and fill in whichever was left out."""
         if not shape or not all(map(_is_length, shape)):
             raise self._refuse("shape", "positive ints, as (1, 3, 224, 224)")
         shape = tuple(map(int, shape))
@@ -103,6 +137,7 @@ class Signature:
         self._set("size", shape[2:])
 
     def _per_channel(self, name: str) -> tuple[float, ...]:
+        """Check `mean` or `std`, store it as a float or a tuple, and return its numbers."""
         given = getattr(self, name)
         values = _items(given) or (given,)
         channels = CHANNELS[self.layout] if self.layout else 3

@@ -7,18 +7,9 @@ from collections.abc import Sequence
 import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import (
-    Tone,
-    bar,
-    callout,
-    chip,
-    concat,
-    mono,
-    note,
-    section,
-    table,
-)
+from tensorkeep_dashboard.components import records, url, words
+from tensorkeep_dashboard.components.display import callout, note, section, table
+from tensorkeep_dashboard.components.markup import Tone, bar, chip, concat, mono
 from tensorkeep_dashboard.context import Context
 
 _PAGE = 100
@@ -31,7 +22,7 @@ _TONES: dict[str, Tone] = {
 
 
 def render(context: Context, checkpoint: tk.Checkpoint, runs: Sequence[tk.RunInfo]) -> None:
-    own = f"{checkpoint.project}/{checkpoint.run}"
+    own = records.run_of(checkpoint)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         refs = [run.ref for run in runs if run.checkpoints or run.ref == own]
         run = url.select("From run", "from_run", refs, default=own, width=300)
@@ -65,11 +56,7 @@ def render(context: Context, checkpoint: tk.Checkpoint, runs: Sequence[tk.RunInf
         [
             mono(tensor.name),
             chip(tensor.change, _TONES.get(tensor.change, "")),
-            " → ".join(
-                dict.fromkeys(
-                    words.shape(s) for s in (tensor.before, tensor.after) if s is not None
-                )
-            ),
+            _shapes(tensor),
             bar(min(_movement(tensor) / widest, 1)) if tensor.relative else None,
             "–" if tensor.relative is None else f"{words.number(100 * tensor.relative)}%",
             words.number(tensor.distance),
@@ -89,8 +76,13 @@ def render(context: Context, checkpoint: tk.Checkpoint, runs: Sequence[tk.RunInf
         table(["Key", diff.a, diff.b], changes, wrap=[1, 2], height=420)
 
 
+def _shapes(tensor: tk.TensorChange) -> str:
+    shapes = (words.shape(each) for each in (tensor.before, tensor.after) if each is not None)
+    return " → ".join(dict.fromkeys(shapes))
+
+
 def _movement(tensor: tk.TensorChange) -> float:
-    """What cannot be measured counts as the largest move."""
+    """A tensor's relative change. One that cannot be measured counts as infinite."""
     if tensor.change == "same":
         return 0
     return math.inf if tensor.relative is None or math.isnan(tensor.relative) else tensor.relative

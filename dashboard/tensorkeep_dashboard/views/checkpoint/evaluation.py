@@ -10,21 +10,9 @@ import numpy as np
 import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import (
-    Html,
-    Tone,
-    callout,
-    chip,
-    facts,
-    guarded,
-    link,
-    note,
-    section,
-    show,
-    table,
-    tag,
-)
+from tensorkeep_dashboard.components import records, url, words
+from tensorkeep_dashboard.components.display import callout, guarded, note, section, show, table
+from tensorkeep_dashboard.components.markup import Html, Tone, chip, facts, link, tag
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.samples import picture, sources
 from tensorkeep_dashboard.views.samples.fields import sample_fields
@@ -34,18 +22,16 @@ _WORST = 12
 _TONES: dict[str, Tone] = {"running": "accent", "done": "good", "failed": "bad"}
 
 
-def render(context: Context, checkpoint: tk.Checkpoint, evaluations: list[tk.Evaluation]) -> None:
+def render(context: Context, checkpoint: tk.Checkpoint) -> None:
+    evaluations = context.registry.evaluations(checkpoint)
     if not evaluations:
         note("Not evaluated yet. To score it as a classifier:")
         command = "--model my.module:build --data test.h5 --input image --label label"
         st.code(f"tensorkeep eval {shlex.quote(checkpoint.ref)} {command}", "bash", wrap_lines=True)
     for evaluation in evaluations:
-        figures = {name: words.number(value) for name, value in evaluation.metrics.items()}
         state = chip(evaluation.status, _TONES[evaluation.status])
-        section(
-            evaluation.name,
-            facts({"scored": words.ago(evaluation.time), "status": state, **figures}),
-        )
+        about = {"scored": words.ago(evaluation.time), "status": state}
+        section(evaluation.name, facts(about | words.numbers(evaluation.metrics)))
         if evaluation.error:
             callout(evaluation.error, "bad")
         details = evaluation.details
@@ -83,7 +69,7 @@ def _confusion(counts: Any, labels: Sequence[str]) -> None:
 def _worst(context: Context, checkpoint: tk.Checkpoint, details: dict[str, Any]) -> None:
     worst, labels = details["worst"][:_WORST], details["labels"]
     data = Path(details["data"])
-    found = sources.find(context, data, f"{checkpoint.project}/{checkpoint.run}")
+    found = sources.find(context, data, records.run_of(checkpoint))
     section("Worst-scored samples", f"True → predicted, in {data.name}")
     if found is None:
         rows = (
@@ -104,17 +90,13 @@ def _worst(context: Context, checkpoint: tk.Checkpoint, details: dict[str, Any])
             thumbnail = None
             if image and "image" in image.views:
                 thumbnail = picture.draw(image, {}, picture.Look(), height=120, thumbnail=True)
-            wrong = entry["label"] != entry["predicted"]
+            tone: Tone = "good" if entry["label"] == entry["predicted"] else "bad"
+            predicted = chip(labels[entry["predicted"]], tone)
             cards.append(
                 link(
                     url.to("samples", file=key, view="sample", group=group, sample=entry["index"]),
                     thumbnail,
-                    tag(
-                        "div",
-                        labels[entry["label"]],
-                        " → ",
-                        chip(labels[entry["predicted"]], "bad" if wrong else "good"),
-                    ),
+                    tag("div", labels[entry["label"]], " → ", predicted),
                     tag("div.note", f"loss {words.number(entry['loss'])}"),
                     style="card",
                 )

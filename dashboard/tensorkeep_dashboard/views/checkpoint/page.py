@@ -6,47 +6,35 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.markup import (
+from tensorkeep_dashboard.components.display import (
     callout,
-    concat,
-    facts,
     guarded,
-    link,
-    muted,
     note,
     section,
     show,
     tiles,
     title,
 )
+from tensorkeep_dashboard.components.markup import concat, facts, link, muted
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.checkpoint import difference, evaluation, tensors
 
 _TILES = 24
 
 
-def render(context: Context) -> None:
-    runs = context.runs()
-    if not runs:
-        records.show_first_steps(context)
-        return
+def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry = context.registry
     run = records.current_run([run for run in runs if run.checkpoints] or runs)
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
-        records.choose_run(runs, run, keep=["tab"])
+        url.picker("Run", "run", [each.ref for each in runs], ["tab"], width=300)
         saved = {checkpoint.id: checkpoint for checkpoint in registry.checkpoints(run)[::-1]}
         if saved and not url.get("id"):
             st.query_params["id"] = next(iter(saved))
         chosen = url.get("id")
-        st.selectbox(
-            "Checkpoint",
-            saved,
-            format_func=lambda key: words.checkpoint(saved[key]),
-            width=220,
-            label_visibility="collapsed",
-            **url.bind("id", chosen if chosen in saved else None, keep=["run", "tab", "tensor"]),
-        )
+        labels = {key: words.checkpoint(each) for key, each in saved.items()}
+        keep = ["run", "tab", "tensor"]
+        url.picker("Checkpoint", "id", labels, keep, format_func=labels.__getitem__, width=220)
     if not chosen:
         with heading:
             title("Checkpoint")
@@ -58,7 +46,7 @@ def render(context: Context) -> None:
         about = {
             "run": link(url.to("run", run=run), run),
             "saved": words.moment(checkpoint.created),
-            "size": words.size(checkpoint.size),
+            "size": tk.format_size(checkpoint.size),
         }
         title(name, records.flags(checkpoint), note=facts(about))
     actions.show_outcome()
@@ -71,13 +59,12 @@ def render(context: Context) -> None:
     elif tab == "difference":
         difference.render(context, checkpoint, runs)
     else:
-        evaluation.render(context, checkpoint, registry.evaluations(checkpoint))
+        evaluation.render(context, checkpoint)
 
 
 def _overview(context: Context, checkpoint: tk.Checkpoint, run: str) -> None:
     if checkpoint.metrics:
-        figures = list(checkpoint.metrics.items())[:_TILES]
-        tiles({name: words.number(value) for name, value in figures})
+        tiles(words.numbers(dict(list(checkpoint.metrics.items())[:_TILES])))
     left, right = st.columns([1.75, 1], gap="medium")
     with left:
         section("Load it")

@@ -6,20 +6,8 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import charts, url, words
-from tensorkeep_dashboard.components.markup import (
-    callout,
-    chip,
-    concat,
-    facts,
-    guarded,
-    link,
-    mono,
-    muted,
-    note,
-    section,
-    show,
-    table,
-)
+from tensorkeep_dashboard.components.display import callout, guarded, note, section, show, table
+from tensorkeep_dashboard.components.markup import chip, concat, facts, link, mono, muted
 from tensorkeep_dashboard.context import Context
 
 _PAGE = 100
@@ -39,7 +27,6 @@ def render(context: Context, checkpoint: tk.Checkpoint) -> None:
             section(words.counted(len(tensors), "tensor"), f"{weights:,} values in the weights")
             text = url.search(
                 "Find a tensor",
-                "q",
                 placeholder="Name",
                 live=True,
                 width=240,
@@ -57,7 +44,7 @@ def render(context: Context, checkpoint: tk.Checkpoint) -> None:
                 muted("–") if t.normalized is None else mono(t.normalized),
                 words.shape(t.shape),
                 t.dtype,
-                words.size(t.size),
+                tk.format_size(t.size),
             ]
             for t in found[shown]
         )
@@ -76,7 +63,7 @@ def _values(registry: tk.Registry, ref: str, tensor: tk.TensorInfo) -> None:
     if sum(summary.counts):
         charts.histogram(summary.counts, summary.edges, height=260)
         figures = {"min": summary.min, "max": summary.max, "mean": summary.mean, "std": summary.std}
-        show(facts({name: words.number(value) for name, value in figures.items()}))
+        show(facts(words.numbers(figures)))
 
 
 @st.cache_resource(max_entries=256, show_spinner="Reading the tensor")

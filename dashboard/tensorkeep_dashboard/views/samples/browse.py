@@ -2,32 +2,22 @@
 
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import (
-    Html,
-    callout,
-    facts,
-    link,
-    muted,
-    note,
-    section,
-    show,
-    tag,
-)
+from tensorkeep_dashboard.components.display import callout, note, section, show
+from tensorkeep_dashboard.components.markup import Html, facts, link, muted, tag
 from tensorkeep_dashboard.views.samples import picture, viewer
 from tensorkeep_dashboard.views.samples.fields import Field, sample_fields
 
 _GALLERY = 24
 _CARDS = 24
 _IMAGE_NAMES = ("image", "img", "raw", "input", "photo", "rgb")
-# They describe the field that was shown before.
-FIELD_SETTINGS = dict.fromkeys(["as", "low", "high", "channels", "across", "colours"])
+# These URL parameters describe one field, so a link to another field clears them.
+_FIELD_SETTINGS = dict.fromkeys(["as", "low", "high", "channels", "across", "colours"])
 
 
 def one(file: tk.Inspector, group: str, count: int) -> None:
@@ -99,7 +89,7 @@ def _main_field(fields: Mapping[str, Field]) -> Field:
 def _card(field: Field, current: bool) -> Html:
     preview = _preview(field, {}, None)
     return link(
-        url.here(field=field.name, **FIELD_SETTINGS),
+        url.here(field=field.name, **_FIELD_SETTINGS),
         tag("strong", field.name),
         tag("div.note", words.clipped(f"{words.shape(field.shape)} {field.node.dtype or ''}", 40)),
         tag("div.value", preview) if field.views == ("text",) and field.node.numeric else preview,
@@ -109,14 +99,14 @@ def _card(field: Field, current: bool) -> Html:
 
 
 def _preview(field: Field, fields: Mapping[str, Field], look: picture.Look | None) -> Html | str:
-    """A glimpse that is cheap to read. With a `look`, as an image if it can be one."""
+    """A preview that reads little. Given a `look`, it is an image if the field can be one."""
     if not field.views:
         return muted(field.node.problem or "No values")
     try:
         if field.views[0] == "image" or (look and "image" in field.views):
             return picture.draw(field, fields, look or picture.Look(), height=170, thumbnail=True)
         if field.size == 1:
-            value: Any = field.read((0,) * len(field.shape))[()]
+            value = field.only_value()
             floating = isinstance(value, np.floating)
             return words.number(value) if floating else words.clipped(viewer.text(field, value), 80)
         if field.views[0] == "line" and field.size <= 40:

@@ -14,6 +14,8 @@ Index = tuple[int | slice, ...]
 
 @dataclass(frozen=True)
 class Field:
+    """A dataset, or the part of it at the leading indices `place`."""
+
     file: tk.Inspector
     name: str
     node: tk.Node
@@ -29,7 +31,7 @@ class Field:
 
     @property
     def views(self) -> tuple[str, ...]:
-        """The views that can show it, the most telling first."""
+        """The views that can show it, the most suitable first."""
         if self.node.problem or not self.size:
             return ()
         if self.size == 1:
@@ -45,6 +47,9 @@ class Field:
 
     def read(self, index: Index = ()) -> NDArray[Any]:
         return self.file.read(self.node.path, self.place + index)
+
+    def only_value(self) -> Any:
+        return self.read((0,) * len(self.shape))[()]
 
     def numbers(self, index: Index = ()) -> NDArray[np.float64]:
         """Real values, with NaN wherever there is no data."""

@@ -4,7 +4,8 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import url
-from tensorkeep_dashboard.components.markup import callout, concat, link, note, title
+from tensorkeep_dashboard.components.display import callout, note, title
+from tensorkeep_dashboard.components.markup import concat, link
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.samples import browse, sources, tree
 
@@ -18,14 +19,7 @@ def render(context: Context) -> None:
         title("Samples")
         switch = st.container(width="content")
         if files:
-            st.selectbox(
-                "File",
-                files,
-                format_func=lambda key: files[key].label,
-                width=420,
-                label_visibility="collapsed",
-                **url.bind("file", chosen if chosen in files else None, keep=[]),
-            )
+            url.picker("File", "file", files, [], format_func=lambda k: files[k].label, width=420)
         with st.popover("Upload", icon=":material/upload:"):
             st.file_uploader("An HDF5 file", key="upload", on_change=sources.keep_upload)
     if chosen not in files:
@@ -53,6 +47,7 @@ def render(context: Context) -> None:
 
 
 def _count(file: tk.Inspector, group: str) -> tuple[int, str]:
+    """How many samples the group holds, and what to say if it holds none."""
     try:
         return file.sample_count(group), f"{group} holds no samples."
     except tk.TensorkeepError as error:
@@ -60,7 +55,7 @@ def _count(file: tk.Inspector, group: str) -> tuple[int, str]:
 
 
 def _has_samples(file: tk.Inspector, count: int) -> bool:
-    """Any array can be read as samples; only several fields in several samples suggest them."""
+    """Guess whether the file is meant as samples: several, each with the same several fields."""
     try:
         first, last = (file.sample(index).fields for index in (0, count - 1))
     except tk.TensorkeepError:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import streamlit as st
 
 from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import Html, concat, note, tag
+from tensorkeep_dashboard.components.display import note
+from tensorkeep_dashboard.components.markup import Html, concat, tag
 from tensorkeep_dashboard.views.samples import pixels
 from tensorkeep_dashboard.views.samples.fields import Field
 from tensorkeep_dashboard.views.samples.plane import Plane, channel_choices
@@ -17,7 +18,11 @@ _CHANNELS = {"last": "Last", "first": "First", "none": "None"}
 
 @dataclass(frozen=True)
 class Look:
-    """How to draw an image. Overlays go by the names of fields, so one look fits every sample."""
+    """How to draw an image.
+
+    `cover` (a mask or a heat map), `points` and `lines` are the names of fields to lay over it,
+    so that one look fits every sample.
+    """
 
     channels: str = ""
     across: int | None = None
@@ -100,6 +105,7 @@ def controls(image: Field, fields: Mapping[str, Field]) -> Look:
 
 
 def _axes(image: Field) -> Look:
+    """Draw the controls that say which axes are the channels, and where a volume is cut."""
     choices = channel_choices(image.shape)
     look = Look()
     if len(choices) > 1:
@@ -149,6 +155,7 @@ def _are_points(field: Field) -> bool:
 
 
 def _connects(field: Field, points: Field) -> bool:
+    """Whether `field` can be an adjacency matrix of `points`."""
     count = points.shape[0]
     readable = field.node.numeric and not field.node.problem and field.name != points.name
     return readable and field.shape == (count, count) and count <= _MAX_ADJACENCY

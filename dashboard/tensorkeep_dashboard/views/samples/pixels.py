@@ -1,4 +1,4 @@
-"""Values to colours. NaN stands for no data, and comes out transparent."""
+"""Turns values into pixels. NaN stands for no data, and comes out transparent."""
 
 import base64
 import io
@@ -76,7 +76,7 @@ def marks(
 ) -> str:
     """An SVG of points, given as (row, column), and of lines between the adjacent ones."""
     known = ~np.isnan(points).any(axis=1)
-    # A pixel's coordinate is its centre.
+    # A point lies in the centre of its pixel, which is half a unit in for SVG.
     spots = [f"{column + 0.5:g} {row + 0.5:g}" for row, column in points.tolist()]
     lines = ""
     if adjacency is not None:

@@ -23,9 +23,11 @@ def channel_choices(shape: tuple[int, ...]) -> list[str]:
 
 @dataclass(frozen=True)
 class Plane:
-    """`across` is the axis that a volume is sliced along; `positions` says where, for each axis.
+    """The two-dimensional part of an array that is shown as an image.
 
-    A plane of more than `side` pixels is thinned out; of a huge one, only a window is read.
+    `across` is the axis that a volume is sliced along, and `positions` says where each axis is
+    cut. A plane with a side longer than `side` is thinned out, and of a huge one only a window
+    is read.
     """
 
     shape: tuple[int, ...]
@@ -49,7 +51,7 @@ class Plane:
         return math.prod(self.shape[axis] for axis in self.axes) > WHOLE_PIXELS
 
     def position(self, axis: int) -> int:
-        """By default the middle of a volume, and the start of all else."""
+        """Where an axis is cut: by default in the middle of a volume, and otherwise at 0."""
         volume = axis not in self.axes and len(self.spatial) == 3 == len(self.shape)
         position = self.positions.get(axis, self.shape[axis] // 2 if volume else 0)
         return min(position, self.shape[axis] - 1)
@@ -73,7 +75,7 @@ class Plane:
         return tuple(index)
 
     def read(self, image: Field) -> NDArray[np.float64]:
-        """Rows × columns × channels."""
+        """Read the plane as rows × columns × channels."""
         values = image.numbers(self.index)
         if self.channels == "first":
             channel = len(self.shape) - 3

@@ -11,6 +11,7 @@ from pathlib import Path
 import streamlit as st
 
 import tensorkeep as tk
+from tensorkeep_dashboard.components.records import run_of
 from tensorkeep_dashboard.context import Context
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nxs", ".nx", ".nc", ".cxi", ".mat")
@@ -20,6 +21,8 @@ _MAX_ENTRIES = 200_000
 
 @dataclass(frozen=True)
 class Source:
+    """A file on offer. `path` is a function, because an attachment may need fetching first."""
+
     label: str
     name: str
     path: Callable[[], Path]
@@ -34,11 +37,10 @@ def available(context: Context) -> dict[str, Source]:
     sources: dict[str, Source] = dict(st.session_state.get("uploads", {}))
     for attached in _attachments(context):
         step = "" if attached.step is None else f", step {attached.step:,}"
-        label = f"{attached.name} ({attached.project}/{attached.run}{step})"
+        run = run_of(attached)
+        label = f"{attached.name} ({run}{step})"
         path = partial(context.registry.attachment_path, attached)
-        sources[f"attached/{attached.id}"] = Source(
-            label, attached.name, path, run=f"{attached.project}/{attached.run}"
-        )
+        sources[f"attached/{attached.id}"] = Source(label, attached.name, path, run=run)
     for number, folder in enumerate(context.data):
         for name in _files_under(folder):
             path = partial(_inside, folder / name, context.data)
@@ -49,7 +51,7 @@ def available(context: Context) -> dict[str, Source]:
 
 
 def find(context: Context, path: Path, run: str) -> tuple[str, Source] | None:
-    """The file that was once at `path`: itself, or one of its name that is attached to the run."""
+    """Find the file that an evaluation read at `path`, or the run's attachment of that name."""
     alike = [(key, s) for key, s in available(context).items() if s.name == path.name]
     itself = (pair for pair in alike if pair[1].allowed and pair[1].path() == path)
     return next(itself, None) or next((pair for pair in alike if pair[1].run == run), None)

@@ -1,4 +1,4 @@
-"""A file as its tree, opened along the chosen path, beside what that path holds."""
+"""A file as a tree that is opened down to the chosen path, beside what that path holds."""
 
 from typing import Any
 
@@ -7,20 +7,8 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import url, words
-from tensorkeep_dashboard.components.markup import (
-    Html,
-    callout,
-    concat,
-    facts,
-    guarded,
-    link,
-    mono,
-    note,
-    section,
-    show,
-    table,
-    tag,
-)
+from tensorkeep_dashboard.components.display import callout, guarded, note, section, show, table
+from tensorkeep_dashboard.components.markup import Html, concat, facts, link, mono, tag
 from tensorkeep_dashboard.views.samples import viewer
 from tensorkeep_dashboard.views.samples.fields import Field
 

@@ -7,15 +7,8 @@ import numpy as np
 import streamlit as st
 
 from tensorkeep_dashboard.components import charts, url, words
-from tensorkeep_dashboard.components.markup import (
-    callout,
-    facts,
-    guarded,
-    muted,
-    note,
-    show,
-    table,
-)
+from tensorkeep_dashboard.components.display import callout, guarded, note, show, table
+from tensorkeep_dashboard.components.markup import facts, muted
 from tensorkeep_dashboard.views.samples import picture
 from tensorkeep_dashboard.views.samples.fields import Field, Index
 
@@ -25,7 +18,7 @@ _ROWS, _COLUMNS = 100, 30
 
 
 def view(field: Field, fields: Mapping[str, Field]) -> None:
-    """`fields` are those that may be laid over it."""
+    """Draw a field and its controls. `fields` are the candidates for overlays on an image."""
     if field.node.problem:
         callout(field.node.problem, "warn")
         return
@@ -51,7 +44,7 @@ def view(field: Field, fields: Mapping[str, Field]) -> None:
             elif kind == "table":
                 _table(field, index)
             else:
-                value = text(field, field.read((0,) * len(field.shape))[()])
+                value = text(field, field.only_value())
                 st.code(words.clipped(value, 100_000), language=None, wrap_lines=True)
         if field.node.numeric and field.size > 1:
             with guarded():
@@ -67,7 +60,10 @@ def text(field: Field, value: Any) -> str:
 
 
 def _window(field: Field, kind: str) -> Index:
-    """The last two axes, or one, as far as they are shown; a slider cuts each of the others."""
+    """Draw sliders that choose the part that a line or a table shows, and return its index.
+
+    The last one or two axes are shown up to a limit. Each other axis is cut at one position.
+    """
     long = [axis for axis, size in enumerate(field.shape) if size > 1]
     if kind == "table":
         shown = long[-1:] if _is_compound(field) else long[-2:]
@@ -125,7 +121,7 @@ def _statistics(field: Field) -> None:
     apart = {"NaN": stats.nan, "infinite": stats.infinite, "fill value": stats.fill}
     show(
         facts(
-            {name: words.number(value) for name, value in summary.items() if stats.count}
+            words.numbers(summary if stats.count else {})
             | {"values": f"{stats.count:,}"}
             | {name: f"{count:,}" for name, count in apart.items() if count}
         )

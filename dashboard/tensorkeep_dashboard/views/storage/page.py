@@ -3,31 +3,28 @@
 import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.markup import callout, concat, facts, muted, tiles, title
+from tensorkeep_dashboard.components import actions, url, words
+from tensorkeep_dashboard.components.display import callout, tiles, title
+from tensorkeep_dashboard.components.markup import concat, facts, muted
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.storage import policy, removals, space
 
 
-def render(context: Context) -> None:
-    runs = context.runs()
-    if not runs:
-        records.show_first_steps(context)
-        return
+def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry = context.registry
     trash, status = registry.trash(), registry.status()
     usages = _usage(registry, hash((len(trash), *((run.checkpoints, run.size) for run in runs))))
     total = usages[0]
     title("Storage and retention", note=facts(_health(status)))
-    saved = words.size(max(total.logical - total.stored, 0))
+    saved = tk.format_size(max(total.logical - total.stored, 0))
     tiles(
         {
             "Checkpoints": f"{total.checkpoints:,}",
-            "As one file each": words.size(total.logical),
-            "Stored": words.size(total.stored),
+            "As one file each": tk.format_size(total.logical),
+            "Stored": tk.format_size(total.stored),
             "Deduplication saves": concat(space.saving(total), muted(saved)),
             "In the trash": concat(
-                words.size(total.trash), muted(words.counted(len(trash), "item"))
+                tk.format_size(total.trash), muted(words.counted(len(trash), "item"))
             ),
         }
     )
@@ -56,12 +53,12 @@ def _health(status: tk.Status) -> dict[str, str]:
     passed = "never"
     if last := status.last_pass:
         done = f"{last.removed:,} removed, {last.slimmed:,} slimmed"
-        passed = f"{words.ago(last.finished)}: {done}, {words.size(last.bytes_freed)} freed"
+        passed = f"{words.ago(last.finished)}: {done}, {tk.format_size(last.bytes_freed)} freed"
     backlog = f"{status.mlflow_backlog:,} unsent" if status.mlflow_backlog else "empty"
     return {"Last scheduled pass": passed, "MLflow backlog": backlog}
 
 
 @st.cache_resource(ttl=20, max_entries=2, show_spinner=False)
 def _usage(_registry: tk.Registry, version: int) -> list[tk.Usage]:
-    """It looks at every reference in the catalog, so it is kept until `version` changes."""
+    """Usage is slow to add up, so it is cached until `version` changes, or for 20 seconds."""
     return _registry.usage()

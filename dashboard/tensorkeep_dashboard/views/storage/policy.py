@@ -8,7 +8,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.markup import callout, guarded, note, section
+from tensorkeep_dashboard.components.display import callout, guarded, note, section
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.storage import preview
 
@@ -64,11 +64,11 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
             callout("Give a rule, such as the last 3, to see what it would keep and remove.")
             return
         exempt = {name for name in policies if target.endswith("/") and name != target}
-        _try_out(context, target, tk.Keep(**rules), exempt)
+        _preview_and_apply(context, target, tk.Keep(**rules), exempt)
 
 
 def _editor(stored: dict[str, Any]) -> dict[str, Any]:
-    """The draft: the stored rules, changed by what the URL holds."""
+    """Draw the rules' inputs, and return the draft: the stored rules, as changed by the URL."""
     rules: dict[str, Any] = {}
     for heading, inputs in (("Keep", _KEEPING), ("Limits", _LIMITS)):
         section(heading)
@@ -84,13 +84,13 @@ def _editor(stored: dict[str, Any]) -> dict[str, Any]:
     return rules
 
 
-def _try_out(context: Context, target: str, keep: tk.Keep, exempt: set[str]) -> None:
-    """`exempt` are the runs of a project that follow their own policies."""
+def _preview_and_apply(context: Context, target: str, keep: tk.Keep, exempt: set[str]) -> None:
+    """Show what a draft would do. `exempt` are a project's runs with policies of their own."""
     registry = context.registry
     whole = registry.prune(target, keep=keep, dry_run=True)
 
     def governed(decisions: list[tk.Decision]) -> list[tk.Decision]:
-        return [d for d in decisions if preview.run_of(d) not in exempt]
+        return [d for d in decisions if records.run_of(d.checkpoint) not in exempt]
 
     plan = replace(
         whole,
@@ -98,7 +98,7 @@ def _try_out(context: Context, target: str, keep: tk.Keep, exempt: set[str]) -> 
         removed=governed(whole.removed),
         slimmed=governed(whole.slimmed),
     )
-    changed = sorted({preview.run_of(d) for d in plan.removed + plan.slimmed})
+    changed = sorted({records.run_of(d.checkpoint) for d in plan.removed + plan.slimmed})
     if len(plan.removed + plan.slimmed) < len(whole.removed + whole.slimmed):
         freed = (registry.prune(run, keep=keep, dry_run=True).bytes_freed for run in changed)
         plan = replace(plan, bytes_freed=sum(freed))

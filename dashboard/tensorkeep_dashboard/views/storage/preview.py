@@ -7,22 +7,20 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
-from tensorkeep_dashboard.components import records, url, words
-from tensorkeep_dashboard.components.markup import Tone, callout, chip, note, table, tiles
+from tensorkeep_dashboard.components import records, url
+from tensorkeep_dashboard.components.display import callout, note, table, tiles
+from tensorkeep_dashboard.components.markup import Tone, chip
 
 _PAGE = 50
 _RUNS = 10
 _WARNINGS = 3
 _CROSS = "path://M2 0L5 3L8 0L10 2L7 5L10 8L8 10L5 7L2 10L0 8L3 5L0 2Z"
+_WORDS = {"keep": "stays", "slim": "slimmed", "remove": "goes"}
 _FATES: dict[str, tuple[Tone, str, str]] = {
     "stays": ("good", theme.GOOD, "circle"),
     "slimmed": ("warn", theme.WARN, "diamond"),
     "goes": ("bad", theme.BAD, _CROSS),
 }
-
-
-def run_of(decision: tk.Decision) -> str:
-    return f"{decision.checkpoint.project}/{decision.checkpoint.run}"
 
 
 def render(plan: tk.Plan) -> None:
@@ -33,16 +31,10 @@ def render(plan: tk.Plan) -> None:
             "Stay": f"{len(plan.kept):,}",
             "Of those, slimmed": f"{len(plan.slimmed):,}",
             "Go to the trash": f"{len(plan.removed):,}",
-            "Freed once it is emptied": words.size(plan.bytes_freed),
+            "Freed once it is emptied": tk.format_size(plan.bytes_freed),
         }
     )
-    slimming = {d.checkpoint.id: d.reasons for d in plan.slimmed}
-    fates = [("goes", d) for d in plan.removed] + [
-        ("slimmed", tk.Decision(d.checkpoint, d.reasons + why))
-        if (why := slimming.get(d.checkpoint.id))
-        else ("stays", d)
-        for d in plan.kept
-    ]
+    fates = [(_WORDS[fate], decision) for fate, decision in plan.fates()]
     if not fates:
         return
     fates.sort(key=lambda pair: pair[1].checkpoint.created, reverse=True)
@@ -53,7 +45,7 @@ def render(plan: tk.Plan) -> None:
             records.checkpoint_link(d.checkpoint, f"{d.checkpoint.run}@{d.checkpoint.step}"),
             chip(fate, _FATES[fate][0]),
             "; ".join(d.reasons),
-            words.size(d.checkpoint.size),
+            tk.format_size(d.checkpoint.size),
             records.when(d.checkpoint.created),
         ]
         for fate, d in fates[shown]

@@ -7,18 +7,8 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.markup import (
-    Tone,
-    callout,
-    chip,
-    concat,
-    muted,
-    note,
-    section,
-    show,
-    table,
-    tag,
-)
+from tensorkeep_dashboard.components.display import callout, note, section, show, table
+from tensorkeep_dashboard.components.markup import Tone, chip, concat, muted, tag
 from tensorkeep_dashboard.context import Context
 
 _TRASH_PAGE = 15
@@ -34,11 +24,11 @@ def trash(context: Context, items: list[tk.Trashed]) -> None:
 
     def empty() -> str:
         freed = context.registry.gc(empty_trash=True).bytes_freed
-        return f"The trash was emptied, which freed {words.size(freed)}."
+        return f"The trash was emptied, which freed {tk.format_size(freed)}."
 
     with st.container(horizontal=True, vertical_alignment="center"):
         section(words.counted(len(items), "item"), "Newest first")
-        text = url.search("Run", "q", placeholder="Run", width=220, label_visibility="collapsed")
+        text = url.search("Run", placeholder="Run", width=220, label_visibility="collapsed")
         if actions.button(context, "Empty the trash", icon=":material/delete_forever:"):
             question = "Delete everything in the trash for good? This cannot be undone."
             actions.confirm(question, "Delete it all", empty)
@@ -77,11 +67,7 @@ def audit(context: Context) -> None:
         latest = "The latest " if len(events) == _AUDIT_EVENTS else ""
         section(latest + words.counted(len(events), "event"), "Newest first")
         text = url.search(
-            "Search",
-            "q",
-            placeholder="Run, action or reason",
-            width=260,
-            label_visibility="collapsed",
+            "Search", placeholder="Run, action or reason", width=260, label_visibility="collapsed"
         )
     events = [
         e for e in events if text.casefold() in f"{e.target} {e.action} {e.reason}".casefold()

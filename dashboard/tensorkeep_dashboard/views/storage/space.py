@@ -1,8 +1,9 @@
 """Space by project and by run."""
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components import records, url, words
-from tensorkeep_dashboard.components.markup import bar, link, note, section, table, tag
+from tensorkeep_dashboard.components import records, url
+from tensorkeep_dashboard.components.display import note, section, table
+from tensorkeep_dashboard.components.markup import bar, link, tag
 
 _PAGE = 25
 
@@ -32,11 +33,11 @@ def _table(kind: str, usages: list[tk.Usage]) -> None:
             if usage.run
             else link(url.to("", project=usage.project), tag("strong", usage.project)),
             bar(usage.stored / largest),
-            words.size(usage.stored),
-            words.size(usage.logical),
+            tk.format_size(usage.stored),
+            tk.format_size(usage.logical),
             saving(usage),
-            words.size(usage.unique),
-            words.size(usage.trash),
+            tk.format_size(usage.unique),
+            tk.format_size(usage.trash),
             f"{usage.checkpoints:,}",
             link(
                 url.to("storage", tab="policy", target=f"{usage.project}/{usage.run or ''}"),

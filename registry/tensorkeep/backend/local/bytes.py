@@ -1,0 +1,66 @@
+"""`Bytes`, in the store."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+from tensorkeep.backend.interface import RunHandle
+from tensorkeep.backend.local.topic import Topic
+from tensorkeep.errors import CorruptError
+from tensorkeep.records import Checkpoint
+from tensorkeep.repository import commits
+from tensorkeep.repository.blob_reader import committed_manifest, read_blobs
+from tensorkeep.repository.job import Job, open_job
+from tensorkeep.store.cache import Cache
+from tensorkeep.store.draft import Content, Draft, Written
+from tensorkeep.store.manifest import Label, Manifest
+from tensorkeep.store.packs import Wanted
+
+
+def _destination(run: RunHandle) -> commits.Destination:
+    return commits.Destination(run.id, run.token, by_step=not run.token)
+
+
+class LocalBytes(Topic):
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self.repo.store.url)
+
+    def reads_survive_removal(self) -> bool:
+        return self.repo.store.keeps_open_files
+
+    def manifest(self, checkpoint: Checkpoint) -> Manifest:
+        try:
+            return committed_manifest(self.repo, checkpoint.id)
+        except CorruptError:
+            # A catalog from an old backup names files that have rightly gone since.
+            self.repo.check_vouched()
+            raise
+
+    def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> None:
+        if self.repo.store.remote:
+            self._cache.read(wanted, partial(read_blobs, self.repo))
+        else:
+            read_blobs(self.repo, wanted)
+
+    def save(self, run: RunHandle, draft: Draft, label: Label, created: float | None) -> Checkpoint:
+        checkpoint = commits.save(self.repo, draft, label, _destination(run), created)
+        self._prune_after(run, label)
+        return checkpoint
+
+    @contextmanager
+    def write_share(self, project: str, contents: Sequence[Content]) -> Iterator[Written]:
+        with open_job(self.repo, "save") as job:
+            written = commits.write_blobs(job, contents)
+            job.may_have_committed = True
+            yield written
+
+    def commit(self, run: RunHandle, manifest: Manifest, shares: Sequence[Written]) -> Checkpoint:
+        job = Job(self.repo, manifest.id)
+        checkpoint = commits.commit(job, manifest, shares, _destination(run))
+        self._prune_after(run, manifest.label)
+        return checkpoint
+
+    def _prune_after(self, run: RunHandle, label: Label) -> None:
+        if run.token and label.file is None:
+            self.pruning.after_save(run.target, run.token)

@@ -1,0 +1,65 @@
+"""`Checkpoints`, in the catalog and in MLflow's Model Registry."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkeep.backend.leases import leased
+from tensorkeep.backend.local.holds import LocalHolds
+from tensorkeep.backend.local.references import resolve
+from tensorkeep.backend.local.topic import Topic
+from tensorkeep.catalog import checkpoints, evaluations, runs
+from tensorkeep.catalog.database import Tx
+from tensorkeep.maintenance.removal import current, outside_trash
+from tensorkeep.records import Attachment, Checkpoint, Evaluation, ModelVersion
+from tensorkeep.refs import Target
+
+
+class LocalCheckpoints(Topic):
+    def find(self, run: Target) -> list[Checkpoint]:
+        return [row.checkpoint for row in self._within(run, lambda tx: checkpoints.live(tx, run))]
+
+    def get(self, ref: str) -> Checkpoint:
+        return self._get(ref)
+
+    def attachments(self, target: Target | None) -> list[Attachment]:
+        return self._within(target, lambda tx: checkpoints.attachments(tx, target))
+
+    def imported(self, target: Target) -> dict[str, list[tuple[Checkpoint, dict[str, Any]]]]:
+        def of(tx: Tx, run_id: int) -> list[tuple[Checkpoint, dict[str, Any]]]:
+            origins = checkpoints.origins(tx, run_id)
+            return [(r.checkpoint, origins[i]) for i, r in checkpoints.by_ids(tx, origins).items()]
+
+        return self.repo.query(lambda tx: {r.name: of(tx, r.id) for r in runs.find(tx, target)})
+
+    def evaluations(self, ref: str) -> list[Evaluation]:
+        reference = self._parse(ref)
+        return self.repo.query(lambda tx: evaluations.of(tx, resolve(tx, reference).id))
+
+    def record(
+        self,
+        ref: str,
+        metrics: Mapping[str, float],
+        name: str,
+        details: Mapping[str, Any] | None = None,
+        error: str | None = None,
+    ) -> Checkpoint:
+        reference = self._parse(ref)
+
+        def change(tx: Tx) -> Checkpoint:
+            checkpoint = resolve(tx, reference)
+            evaluations.record(tx, current(tx, checkpoint), name, metrics, details, error)
+            # A new generation makes older backups read-only, so none prunes without these results.
+            tx.advance()
+            return current(tx, checkpoint).checkpoint
+
+        return self.repo.changed(change)
+
+    def promote(
+        self, ref: str, name: str, alias: str | None, once: str | None = None
+    ) -> ModelVersion:
+        holds = LocalHolds(self.repo, self.mirror, self.pruning)
+        with leased(holds, ref) as checkpoint:
+            with self.repo.change() as tx:
+                outside_trash(tx, checkpoint)
+                self.mirror.settings.remember(tx)
+            return self.mirror.promote(checkpoint, name, alias, once)

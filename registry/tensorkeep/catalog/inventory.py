@@ -1,0 +1,98 @@
+"""Reading a run as portable values, for a copy to compare."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from tensorkeep import portable
+from tensorkeep.catalog import policies, tables
+from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.runs import RunRow
+from tensorkeep.catalog.tables import checkpoints, chunks, segments
+
+
+def of(tx: Tx, run: RunRow) -> portable.Inventory:
+    row = tx.first(sa.select(tables.runs).where(tables.runs.c.id == run.id))
+    rules = policies.governing(tx, run.target)
+    stretches = tx.rows(
+        sa.select(segments).where(segments.c.run_id == run.id).order_by(segments.c.id)
+    )
+    outline = portable.PortableRun(
+        status=run.status,
+        created=row.created,
+        updated=row.updated,
+        config=row.config,
+        signature=row.signature,
+        attempts=attempts(tx, run.id),
+        segments=[
+            portable.PortableSegment(s.key, s.restored_step, s.restored_from, s.rewound_to)
+            for s in stretches
+        ],
+        policy=rules.rules if rules and rules.target == str(run.target) else None,
+        policy_set=policies.last_set(tx, run.target),
+        retention=run.retention,
+    )
+    return portable.Inventory(outline, _checkpoints(tx, run.id), _extents(tx, run.id))
+
+
+def attempts(tx: Tx, run_id: int) -> list[portable.PortableAttempt]:
+    a = tables.attempts.c
+    query = sa.select(a.key, a.started, a.config, a.environment, a.restored_step)
+    rows = tx.rows(query.where(a.run_id == run_id).order_by(a.id))
+    return [portable.PortableAttempt(*row) for row in rows]
+
+
+def _checkpoints(tx: Tx, run_id: int) -> list[portable.PortableCheckpoint]:
+    c, results = checkpoints.c, defaultdict(list)
+    scores = sa.select(tables.evaluations).join(checkpoints).where(c.run_id == run_id)
+    for r in tx.rows(scores.order_by(tables.evaluations.c.time)):
+        result = portable.PortableResult(r.name, r.time, r.metrics, r.details, r.error)
+        results[r.checkpoint_id].append(result)
+    query = sa.select(checkpoints).where(c.run_id == run_id)
+    return [
+        portable.PortableCheckpoint(
+            id=row.id,
+            rank=row.rank,
+            size=row.size - (row.optimizer_size if row.slimmed else 0),
+            is_attachment=row.file is not None,
+            metrics=row.metrics,
+            results=results[row.id],
+            pinned=row.pinned,
+            slimmed=row.slimmed,
+            trashed=row.trashed,
+            registered=bool(row.registered),
+        )
+        for row in tx.rows(query.order_by(c.rank, c.step, c.generation))
+    ]
+
+
+def _extents(tx: Tx, run_id: int) -> list[portable.Extent]:
+    c = chunks.c
+    query = sa.select(c.metric, segments.c.key, sa.func.sum(c["count"]), sa.func.max(c.number))
+    query = query.join_from(chunks, segments).where(c.run_id == run_id)
+    rows = tx.rows(query.group_by(segments.c.id, c.metric).order_by(segments.c.id, c.metric))
+    return [portable.Extent(metric, key, int(count), last) for metric, key, count, last in rows]
+
+
+def segment_ids(tx: Tx, run_id: int) -> dict[str, int]:
+    """The ids of the run's segments, by their keys."""
+    query = sa.select(segments.c.key, segments.c.id).where(segments.c.run_id == run_id)
+    return {row.key: row.id for row in tx.rows(query)}
+
+
+_POINTS = sa.select(chunks.c.points).where(
+    *(column == sa.bindparam(column.name) for column in chunks.primary_key)
+)
+
+
+def read_chunks(
+    tx: Tx, run: RunRow, names: Iterable[portable.ChunkName]
+) -> list[portable.PortableChunk]:
+    """Those of the chunks that the run has."""
+    ids, found = segment_ids(tx, run.id), []
+    for name in names:
+        place = {"metric": name.metric, "segment_id": ids.get(name.segment), "number": name.number}
+        if row := tx.first(_POINTS, run_id=run.id, **place):
+            found.append(portable.PortableChunk(name, row.points))
+    return found

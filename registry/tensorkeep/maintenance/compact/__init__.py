@@ -1,0 +1,1 @@
+"""Storing older checkpoints as differences from later ones."""

@@ -1,0 +1,163 @@
+"""Freeing space. One transaction drops the rows and lists their files, which are then unlinked."""
+
+from collections.abc import Iterable, Sequence
+
+from tensorkeep.catalog import audit, blobs, checkpoints, holds, jobs, marks, trash
+from tensorkeep.catalog.blobs import PackUse
+from tensorkeep.catalog.database import Tx
+from tensorkeep.maintenance import debris
+from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
+from tensorkeep.maintenance.repack import repack
+from tensorkeep.records import GcReport
+from tensorkeep.refs import Target
+from tensorkeep.repository.repository import Repository
+from tensorkeep.store import layout
+
+
+def _mostly_dead(pack: PackUse) -> bool:
+    return pack.dead > pack.live or pack.bad_index
+
+
+def _free(
+    repo: Repository, due: Sequence[trash.TrashRow], ask: Ask, *, by_hand: bool = False
+) -> tuple[int, list[PackUse]]:
+    """Empty these from the trash. Returns how many went, and the packs left partly dead.
+
+    One that has been pinned or registered since its removal is undeleted instead.
+    """
+    if not due:
+        return 0, []
+    protection = Protection(ask)
+    protection.consult(entry.row for entry in due)
+    removals = {(entry.row.checkpoint.id, entry.item.part, entry.item.removed) for entry in due}
+
+    def change(tx: Tx) -> tuple[int, list[PackUse]]:
+        protection.look(tx)
+        if not by_hand:
+            trash.redate(tx)
+        going: dict[str, set[str]] = {"checkpoint": set(), "optimizer": set()}
+        revived = set()
+        for row, item, _ in trash.entries(tx, None, of={key[0] for key in removals}):
+            checkpoint_id, registered = row.checkpoint.id, protection.registered(row)
+            if (checkpoint_id, item.part, item.removed) not in removals or checkpoint_id in revived:
+                continue
+            if (registered and registered != NO_ANSWER) or row.checkpoint.pinned:
+                protection.remember(tx, [row])
+                trash.take_back(tx, row, protection.reasons(row)[0])
+                revived.add(checkpoint_id)
+            elif protection.allows(row):
+                going[item.part].add(checkpoint_id)
+        released = trash.shed(tx, going["optimizer"] - going["checkpoint"])
+        released |= trash.free(tx, going["checkpoint"])
+        touched = blobs.condemn_empty(tx, blobs.drop_unreachable(tx, released))
+        return len(going["checkpoint"]) + len(going["optimizer"]), touched
+
+    return repo.changed(change)
+
+
+def unlink_condemned(repo: Repository) -> int:
+    """Delete the files that transactions have listed for it. Returns the bytes freed."""
+    names = repo.query(blobs.condemned_files)
+    if not names:
+        return 0
+    # An empty change writes the tombstones and head first, so no rebuild looks for these files.
+    repo.changed(lambda tx: None)
+    freed = debris.delete(repo, names)
+    repo.changed(lambda tx: blobs.forget_files(tx, names))
+    return freed
+
+
+def rewrite(repo: Repository, packs: Iterable[PackUse]) -> tuple[int, int]:
+    """Repack one at a time, which needs little room. Returns their number and the bytes freed."""
+    count, freed = 0, unlink_condemned(repo)
+    for pack in packs:
+        if (written := repack(repo, pack.name)) is not None:
+            count += 1
+            freed += unlink_condemned(repo) - written
+    return count, freed
+
+
+def after_routine(repo: Repository, run: Target, ask: Ask) -> None:
+    """Free all but the last routine removal and slimming of the run, and whatever has expired."""
+
+    def look(tx: Tx) -> tuple[list[trash.TrashRow], bool]:
+        own = [entry for entry in trash.entries(tx, run) if entry.routine]
+        last = {entry.item.part: entry for entry in own}
+        earlier = [entry for entry in own if entry is not last[entry.item.part]]
+        return earlier + trash.entries(tx, None, expired=True), bool(jobs.stalled(tx))
+
+    due, stalled = repo.query(look)
+    if stalled:
+        debris.clear(repo)
+    rewrite(repo, filter(_mostly_dead, _free(repo, due, ask)[1]))
+
+
+def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
+    """Delete debris, free what has expired in the trash, and repack packs that are mostly dead."""
+    closed, freed = debris.close_the_dead(repo)
+    freed += debris.delete(repo, debris.files_of(repo, repo.query(jobs.dead)))
+    due = repo.query(lambda tx: trash.entries(tx, None, expired=not empty_trash))
+    emptied, _ = _free(repo, due, ask, by_hand=empty_trash)
+
+    def drop_the_rest(tx: Tx) -> list[PackUse]:
+        if emptied and empty_trash:
+            audit.add(tx, "empty trash", None, f"{emptied} items, by hand")
+        jobs.forget_old(tx)
+        blobs.drop_unreachable(tx, None)
+        return blobs.condemn_empty(tx, None)
+
+    packs = repo.changed(drop_the_rest)
+    wasteful = (pack for pack in packs if _mostly_dead(pack) or (empty_trash and pack.dead))
+    repacked, rewritten = rewrite(repo, wasteful)
+    listed = [name for name, _ in repo.store.list("")]
+    debris.delete(repo, [*_superseded_marks(listed), *_superseded_manifests(repo, listed)])
+    unknown = _unknown(repo, listed)
+    return GcReport(max(freed + rewritten, 0), emptied, repacked, len(closed), unknown)
+
+
+def _superseded_marks(listed: Iterable[str]) -> list[str]:
+    """The marks of freed checkpoints. A slow process may write one after the tombstone."""
+    found = [*filter(None, map(layout.parse_mark, listed))]
+    freed = {mark.checkpoint for mark in found if mark.event == marks.FREED}
+    return [mark.name for mark in found if mark.checkpoint in freed and mark.event != marks.FREED]
+
+
+def _superseded_manifests(repo: Repository, listed: Iterable[str]) -> list[str]:
+    """What writers of copied checkpoints' manifests have left: any process may be one of those.
+
+    A killed one leaves an unfinished file, and a slow one may write after the checkpoint is freed.
+    """
+    owners = {
+        name: owner
+        for name in listed
+        if name.startswith(layout.MANIFESTS) and (owner := layout.job_of(name))
+    }
+    freed = repo.query(lambda tx: marks.freed(tx, owners.values()))
+    return [
+        name
+        for name, owner in owners.items()
+        if owner in freed or (name.endswith(".partial") and layout.manifest(owner) in owners)
+    ]
+
+
+def _unknown(repo: Repository, listed: Iterable[str]) -> list[str]:
+    """Those of the listed files that are not the catalog's.
+
+    The catalog is read after the listing, so each of its files is known to it by then, or gone.
+    """
+
+    def known(tx: Tx) -> tuple[set[str], set[str]]:
+        names = {layout.IDENTITY, *blobs.condemned_files(tx), *(p.name for p in blobs.pack_use(tx))}
+        names.update(map(layout.manifest, checkpoints.all_ids(tx)))
+        return names, jobs.dead(tx) | {job.id for job in holds.find(tx, "job")}
+
+    names, owners = repo.query(known)
+    return sorted(
+        name
+        for name in listed
+        if name not in names
+        and layout.job_of(name) not in owners
+        and layout.parse_mark(name) is None
+        and layout.generation_of(name) is None
+        and repo.store.size(name) is not None
+    )

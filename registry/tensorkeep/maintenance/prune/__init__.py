@@ -1,0 +1,1 @@
+"""Applying retention policies to the catalog."""

@@ -1,0 +1,186 @@
+"""Applying policies. A plan is advice: the transaction that trashes plans again."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tensorkeep.catalog import runs, space, trash
+from tensorkeep.catalog.database import Tx
+from tensorkeep.maintenance.gc import after_routine
+from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
+from tensorkeep.maintenance.prune.groups import RunGroup, find_groups
+from tensorkeep.records import Decision, Plan
+from tensorkeep.refs import Target
+from tensorkeep.repository.repository import Repository
+from tensorkeep.retention.planner import absent_metric, aged_at_once
+from tensorkeep.retention.policy import Keep
+
+_LATE = "left for the next pruning"
+_ROUTINE_ROUNDS = 3
+
+
+def _leaving(plan: Plan) -> list[str]:
+    return [each.checkpoint.id for each in (*plan.removed, *plan.slimmed)]
+
+
+def _advise(
+    repo: Repository, target: Target | None, keep: Keep | None, protection: Protection
+) -> list[tuple[RunGroup, Plan]]:
+    """Plan outside the gate, and ask MLflow about all that the plans would remove or slim."""
+
+    def look(tx: Tx) -> list[RunGroup]:
+        protection.look(tx)
+        return find_groups(tx, target, keep)
+
+    groups = repo.query(look)
+    rows = {checkpoint_id: row for group in groups for checkpoint_id, row in group.rows.items()}
+    protection.consult(row for row in rows.values() if row.registered)
+    while True:
+        # A new protection can make `max_bytes` choose others, which must be asked about in turn.
+        plans = [group.plan(protection) for group in groups]
+        if not protection.consult(rows[each] for plan in plans for each in _leaving(plan)):
+            return list(zip(groups, plans, strict=True))
+
+
+def _joined(plans: Iterable[Plan], target: Target | None) -> Plan:
+    """The plans as one, without the decisions about runs other than the target."""
+
+    def within(decisions: list[Decision]) -> list[Decision]:
+        if target is None or target.run is None:
+            return decisions
+        return [each for each in decisions if each.checkpoint.run == target.run]
+
+    whole = Plan()
+    for plan in plans:
+        whole.kept.extend(within(plan.kept))
+        whole.removed.extend(within(plan.removed))
+        whole.slimmed.extend(within(plan.slimmed))
+        whole.warnings.extend(plan.warnings)
+    return whole
+
+
+def _with_bytes(repo: Repository, plan: Plan) -> Plan:
+    leaving = [each.checkpoint for each in (*plan.removed, *plan.slimmed)]
+    if not leaving:
+        return plan
+    weights = {each.checkpoint.id for each in plan.removed}
+    optimizers = {each.id for each in leaving if not each.slimmed}
+    return replace(plan, bytes_freed=repo.query(lambda tx: space.freed_by(tx, weights, optimizers)))
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Pause Python's cycle collector, which would search a large plan's objects over and over."""
+    # If another thread or the program has paused it, that one is to switch it on again.
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_cycle_collection()
+def explain(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
+    """What `prune` would do. Without `ask`, it goes by MLflow's last stored answers."""
+    plan = _joined((plan for _, plan in _advise(repo, target, keep, Protection(ask))), target)
+    return _with_bytes(repo, plan)
+
+
+def prune(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask) -> Plan:
+    """Move what the policies do not keep to the trash, for its full time."""
+    protection = Protection(ask)
+    advised = _advise(repo, target, keep, protection)
+    plans = (
+        _apply(repo, group, _joined([advice], target), keep, protection)
+        for group, advice in advised
+    )
+    return _with_bytes(repo, _joined(plans, target))
+
+
+def routine(repo: Repository, run: Target, ask: Ask, at_source: Collection[str] = ()) -> list[str]:
+    """Prune a run after a save, and free what earlier prunings removed. Returns the warnings."""
+    warnings = []
+    # Sending a checkpoint to MLflow voids the answer about it. Ask again now, since there may be no
+    # later save to prune after.
+    for _ in range(_ROUTINE_ROUNDS):
+        protection = Protection(ask, at_source)
+        advised = _advise(repo, run, None, protection)
+        done = _joined((_apply(repo, *each, None, protection, run) for each in advised), None)
+        warnings += done.warnings
+        if not any(_LATE in each.reasons for each in done.kept):
+            break
+    after_routine(repo, run, ask)
+    return list(dict.fromkeys(warnings))
+
+
+def _apply(
+    repo: Repository,
+    group: RunGroup,
+    advice: Plan,
+    keep: Keep | None,
+    protection: Protection,
+    routine: Target | None = None,
+) -> Plan:
+    """Carry out a group's plan in the gate. `routine` is the run whose save led to this."""
+    advised = set(_leaving(advice))
+    unstamped = group.keep and any(run.pruned_under != group.version for run, _ in group.members)
+    if not (advised or protection.news(group.rows.values()) or (unstamped and keep is None)):
+        return advice
+
+    def change(tx: Tx) -> Plan:
+        protection.look(tx)
+        groups = [each for each in find_groups(tx, group.scope, keep) if each.scope == group.scope]
+        return _joined([_trash(tx, each, advised, protection, routine) for each in groups], None)
+
+    return repo.changed(change)
+
+
+def _trash(
+    tx: Tx, group: RunGroup, advised: set[str], protection: Protection, routine: Target | None
+) -> Plan:
+    """Plan again, and trash what was also `advised` before and is certainly unprotected."""
+    plan, rows = group.plan(protection), group.rows
+    protection.remember(tx, rows.values())
+
+    def certain(each: Decision) -> bool:
+        return each.checkpoint.id in advised and protection.allows(rows[each.checkpoint.id])
+
+    late = [Decision(d.checkpoint, (_LATE,)) for d in plan.removed if not certain(d)]
+    done = Plan(
+        plan.kept + late, [*filter(certain, plan.removed)], [*filter(certain, plan.slimmed)]
+    )
+    done.warnings.extend(plan.warnings)
+    parts: dict[trash.Part, list[Decision]] = {
+        "checkpoint": done.removed,
+        "optimizer": done.slimmed,
+    }
+    by_run = defaultdict(list)
+    for part, decisions in parts.items():
+        for each in decisions:
+            by_run[each.checkpoint.run, part].append((rows[each.checkpoint.id], each.reasons[0]))
+    complete = not late and len(done.slimmed) == len(plan.slimmed)
+    for run, saved in group.members:
+        settled = group.version is not None and run.pruned_under == group.version
+        brief = settled and run.target == routine
+        removed = {row.checkpoint.id for row, _ in by_run[run.name, "checkpoint"]}
+        checkpoints = [row.checkpoint for row in saved]
+        if brief and group.keep and aged_at_once(checkpoints, removed, group.keep):
+            brief = False
+            done.warnings.append(
+                f"After a long pause, within={group.keep.within!r} removed several checkpoints of "
+                f"{run.target}: if the clock is wrong, `tensorkeep undelete` brings them back from "
+                "the trash."
+            )
+        for part in parts:
+            trash.put(tx, part, by_run[run.name, part], routine=brief)
+        # Until a policy has had its full effect once, its removals get the full time in the trash.
+        if group.keep and group.version and not settled and complete:
+            waiting = absent_metric(checkpoints, group.keep)
+            if not waiting and not any(protection.registered(row) == NO_ANSWER for row in saved):
+                runs.update(tx, run.id, pruned_under=group.version)
+    return done

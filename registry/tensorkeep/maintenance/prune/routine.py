@@ -1,0 +1,78 @@
+"""Routine pruning, which follows each save and each result of a watcher."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from tensorkeep.errors import TensorkeepError
+from tensorkeep.maintenance.protection import Ask
+from tensorkeep.maintenance.prune import apply
+from tensorkeep.periodic import warning_on_failure
+from tensorkeep.refs import Target
+from tensorkeep.repository.repository import Repository
+from tensorkeep.tasks import Task
+
+log = logging.getLogger("tensorkeep")
+
+
+class _Background:
+    """One attempt's prunings, one at a time. Saves that come during one share the next."""
+
+    def __init__(self, prune: Callable[[list[str]], None]) -> None:
+        self.last: Task[None] | None = None
+        self.warnings: list[str] = []
+        self._prune = warning_on_failure("pruning", partial(prune, self.warnings))
+        self._turn, self._waiting = threading.Lock(), False
+
+    def wake(self) -> None:
+        if not self._waiting:
+            self._waiting = True
+            self.last = Task(self._run)
+
+    def _run(self) -> None:
+        with self._turn:
+            self._waiting = False
+            self._prune()
+
+
+class RoutinePruning:
+    """Prunes runs after their saves, in the background, and after their evaluations."""
+
+    def __init__(
+        self, repo: Repository, ask: Ask, attempts: dict[str, _Background] | None = None
+    ) -> None:
+        self._repo, self._ask = repo, ask
+        self._attempts = {} if attempts is None else attempts
+
+    def through(self, repo: Repository) -> "RoutinePruning":
+        """The same prunings. Those that it begins are done in the name of that view's actor."""
+        return RoutinePruning(repo, self._ask, self._attempts)
+
+    def after_save(self, run: Target, attempt: str) -> None:
+        """Returns at once. `finish` waits for the pruning."""
+        if attempt not in self._attempts:
+            self._attempts[attempt] = _Background(partial(self._prune_and_warn, run))
+        self._attempts[attempt].wake()
+
+    def _prune_and_warn(self, run: Target, warned: list[str]) -> None:
+        for warning in apply.routine(self._repo, run, self._ask):
+            # The figures after the colon change from save to save; the warning is the same.
+            if all(each.partition(":")[0] != warning.partition(":")[0] for each in warned):
+                warned.append(warning)
+                log.warning("%s", warning)
+
+    def warnings(self, attempt: str) -> list[str]:
+        """For a server to pass on. The list grows until `finish` has returned."""
+        return background.warnings if (background := self._attempts.get(attempt)) else []
+
+    def finish(self, attempt: str) -> None:
+        if (background := self._attempts.pop(attempt, None)) and background.last:
+            background.last.wait()
+
+    def after_result(self, run: Target) -> None:
+        """Prune what was kept until it had a score, since there may be no later save to do it."""
+        try:
+            apply.routine(self._repo, run, self._ask)
+        except TensorkeepError as error:
+            log.warning("%s was not pruned: %s", run, error)

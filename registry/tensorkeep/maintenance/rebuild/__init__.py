@@ -1,0 +1,1 @@
+"""Recovering a catalog from its store."""

@@ -1,1 +1,0 @@
-"""The HTTP server, and the client behind an http:// registry."""

@@ -1,0 +1,145 @@
+"""Transactions on a registry's catalog, and writing their marks to its store."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from typing import Self, TypeVar
+
+from tensorkeep.catalog import marks, schema
+from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import UnavailableError
+from tensorkeep.repository import vouch
+from tensorkeep.repository.hosts import OtherHosts
+from tensorkeep.repository.identity import heads
+from tensorkeep.repository.location import Location
+from tensorkeep.settings import Actor
+from tensorkeep.store import layout
+from tensorkeep.store.base import Store
+
+T = TypeVar("T")
+
+
+class _Published:
+    """What this process has written to the store. Copies made by `acting_as` share it."""
+
+    def __init__(self) -> None:
+        self.marks: frozenset[layout.Mark] = frozenset()
+        """Marks that were written to the store. The next change records that in the catalog."""
+        self.locks: dict[int, threading.Lock] = {}
+        """One lock for each pid, since a forked process may inherit one that is locked."""
+
+
+class Repository:
+    """A registry's catalog and store, and the transactions that keep the two consistent."""
+
+    def __init__(self, url: str, store: str | None = None) -> None:
+        """Touches nothing. `url` is an absolute folder or a PostgreSQL URL."""
+        self.location = Location(url, store)
+        self.database, self.open = self.location.database, self.location.open
+        self.on_messages: Callable[[], Callable[[set[int]], None] | None] = lambda: None
+        """A weak reference to whoever is told of the runs that a change has left messages for."""
+        self.actor: Actor | None = None
+        """None for this process."""
+        self._published = _Published()
+        self._other_hosts = OtherHosts(url) if self.location.folder else None
+
+    def acting_as(self, actor: Actor) -> Self:
+        """The same repository, whose changes and holds are that actor's."""
+        view = copy(self)
+        view.actor = actor
+        return view
+
+    @property
+    def store(self) -> Store:
+        return self.open()
+
+    def read(self) -> AbstractContextManager[Tx]:
+        self.open()
+        return self.database.read()
+
+    def write(self) -> AbstractContextManager[Tx]:
+        """For what changes no claim on stored bytes: metrics, heartbeats, renewals and tokens."""
+        return self._as_actor(self.database.write)
+
+    def gate(self) -> AbstractContextManager[Tx]:
+        """Take the registry-wide lock without checking the store. For holds, which only protect."""
+        return self._as_actor(self.database.gate)
+
+    @contextmanager
+    def _as_actor(self, begin: Callable[[], AbstractContextManager[Tx]]) -> Iterator[Tx]:
+        self.open()
+        with begin() as tx:
+            if self.actor:
+                tx.actor = self.actor
+            if self._other_hosts:
+                self._other_hosts.look(tx)
+            yield tx
+
+    def query(self, ask: Callable[[Tx], T]) -> T:
+        """Call `ask` in a `read` transaction, and again if the database restarts."""
+        return self.database.run(self.read, ask)
+
+    def changed(self, change: Callable[[Tx], T]) -> T:
+        """Make a `change`, again if the database restarts: it must be safe to repeat."""
+        return self.database.run(self.change, change)
+
+    @contextmanager
+    def change(self) -> Iterator[Tx]:
+        """A transaction in the gate, after which the store gets its head and marks.
+
+        Raises ConflictError unless the store vouches for the catalog.
+        """
+        owner, seen = vouch.owner_and_head(self.location)
+        written = self._published.marks
+        with self.gate() as tx:
+            header = schema.header(tx)
+            vouch.check(self.location, header, owner, seen)
+            self.location.note_move(tx, header)
+            marks.set_written(tx, written)
+            # An earlier change may have committed without reaching the store, because its process
+            # was killed or disconnected. This one may report it as done, so it must publish it.
+            behind = header.generation > seen or marks.any_unwritten(tx)
+            yield tx
+        self._published.marks -= written
+        if tx.advanced or behind:
+            self.publish()
+        if tx.messaged and (listener := self.on_messages()):
+            listener(tx.messaged)
+
+    def check_vouched(self) -> None:
+        """Raise ConflictError where `change` would, without writing anything."""
+        vouch.check_now(self.location)
+
+    def publish(self) -> None:
+        """Write the catalog's generation to the store as its head, and the marks that it lacks."""
+        with self._published.locks.setdefault(os.getpid(), threading.Lock()):
+            header, owed, manifests = self.query(
+                lambda tx: (schema.header(tx), marks.unwritten(tx), marks.owed_manifests(tx))
+            )
+            # The head first: a backup that knows nothing of these marks must already be refused.
+            if header.generation not in (before := heads(self.store)):
+                self.store.put(layout.head(header.generation), b"")
+            for mark in owed:
+                if mark not in self._published.marks:
+                    if manifest := manifests.pop(mark.checkpoint, None):
+                        self._put_manifest(layout.manifest(mark.checkpoint), manifest)
+                    self.store.put(mark.name, b"")
+            self._published.marks = frozenset(owed)
+            for generation in before:
+                if generation < header.generation:
+                    self.store.delete(layout.head(generation))
+
+    def _put_manifest(self, name: str, manifest: bytes) -> None:
+        try:
+            self.store.put(name, manifest)
+        except UnavailableError:
+            # Once another process has written it, `gc` deletes this one's unfinished file.
+            if self.store.size(name) != len(manifest):
+                raise
+
+    def forget(self) -> None:
+        """Look at the catalog afresh from here on."""
+        self.location.forget()
+        self._published.marks = frozenset()

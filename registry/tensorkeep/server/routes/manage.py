@@ -1,0 +1,123 @@
+"""The routes that decide what is kept: policies, pruning, pins, the trash and promotion."""
+
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from tensorkeep import records
+from tensorkeep.backend.local import references
+from tensorkeep.errors import NotFoundError
+from tensorkeep.maintenance import removal
+from tensorkeep.refs import parse_target
+from tensorkeep.retention.policy import Keep, from_rules
+from tensorkeep.server.access import Caller, Manager, Trainer
+from tensorkeep.server.replies import Ref, as_json, decoded
+from tensorkeep.server.routes.changes import Body
+from tensorkeep.server.routes.training import Id
+
+router = APIRouter(prefix="/v1", tags=["Manage"])
+
+
+class Named(Body):
+    ref: str = Field(description="Use `@id:` if the request may be repeated: the others can move.")
+
+
+class Pin(Named):
+    pinned: bool = True
+
+
+class Promotion(Named):
+    name: str
+    alias: str | None = None
+    once: Id | None = Field(None, description="A repeat with the same text makes no new version.")
+
+
+class Policy(Body):
+    target: str = Field(description="A run, or `project/`.")
+    keep: dict[str, Any] | None = Field(description="The rules; null clears the policy.")
+
+
+class Pruning(Body):
+    target: str | None = None
+    keep: dict[str, Any] | None = Field(None, description="Rules in place of the stored ones.")
+    dry_run: bool = False
+
+
+class Sync(Body):
+    forget: bool = False
+
+
+def _keep(rules: dict[str, Any] | None) -> Keep | None:
+    return None if rules is None else from_rules(decoded(rules, dict[str, Any]))
+
+
+@router.put("/policies", status_code=204)
+def set_policy(caller: Trainer, body: Policy) -> None:
+    """Store a policy. A project's needs a `manage` token."""
+    target = caller.own(parse_target(body.target))
+    if target.run is None:
+        caller.check("manage")
+    caller.backend.retention.set_policy(target, _keep(body.keep))
+
+
+@router.post("/prune")
+@as_json
+def prune(caller: Caller, body: Pruning) -> records.Plan:
+    """Move what the policies do not keep to the trash. Any token may ask for a dry run."""
+    if not body.dry_run:
+        caller.check("manage")
+    target = caller.target(body.target)
+    return caller.backend.retention.prune(target, _keep(body.keep), body.dry_run)
+
+
+@router.put("/pins")
+@as_json
+def set_pinned(caller: Manager, body: Pin) -> records.Checkpoint:
+    """Pin a checkpoint, or unpin it."""
+    return caller.backend.retention.set_pinned(caller.ref(body.ref), body.pinned)
+
+
+@router.post("/trash")
+@as_json
+def remove(caller: Manager, body: Named) -> records.Checkpoint:
+    """Move a checkpoint to the trash."""
+    return caller.backend.retention.remove(caller.ref(body.ref))
+
+
+@router.get("/undelete")
+@as_json
+def undeletable(caller: Caller, ref: Ref) -> records.Checkpoint:
+    """What undeleting this reference would bring back."""
+    repo = caller.backend.repo
+    reference = references.parse(repo, caller.backend.mirror, caller.ref(ref))
+    return repo.query(
+        lambda tx: removal.held_in_trash(tx, references.in_trash(tx, reference)).checkpoint
+    )
+
+
+@router.post("/undelete")
+@as_json
+def undelete(caller: Manager, body: Named) -> records.Checkpoint:
+    """Take a checkpoint back from the trash. One that is not there is left as it is."""
+    with suppress(NotFoundError):
+        return caller.backend.retention.undelete(caller.ref(body.ref))
+    return caller.backend.checkpoints.get(caller.ref(body.ref))
+
+
+@router.post("/versions")
+@as_json
+def promote(caller: Manager, body: Promotion) -> records.ModelVersion:
+    """Make a checkpoint a version in MLflow's Model Registry."""
+    ref = caller.ref(body.ref)
+    caller.check_model(body.name, body.alias)
+    return caller.backend.checkpoints.promote(ref, body.name, body.alias, body.once)
+
+
+@router.post("/sync")
+@as_json
+def sync(caller: Manager, body: Sync) -> records.SyncReport:
+    """Send MLflow what it has not heard. It needs a token that is not limited to a project."""
+    caller.check_whole_registry()
+    return caller.backend.upkeep.sync(body.forget)

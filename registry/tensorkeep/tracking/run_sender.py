@@ -1,0 +1,275 @@
+"""Sending one run's backlog to MLflow. A step that is repeated after a crash adds nothing."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from tensorkeep import configs
+from tensorkeep.catalog import checkpoints, outbox, runs, schema
+from tensorkeep.catalog.outbox import Message, MlflowRun
+from tensorkeep.records import Checkpoint
+from tensorkeep.repository.repository import Repository
+from tensorkeep.tracking import databricks, names, uris
+from tensorkeep.tracking.experiments import experiment_id
+from tensorkeep.tracking.mlflow_client import if_exists, lacks_endpoint, or_refusal, usable_model
+
+_MAX_MESSAGES = 20
+_MAX_POINTS = 4000
+_FLUSH_SECONDS = 10
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "lost": "KILLED"}
+_NOT_LISTED = "Not listed here: that takes the logged models of MLflow 3. See `tensorkeep ls`."
+
+
+class RunSender:
+    """Sends one batch of a run's messages and points. Its caller holds the run's lock."""
+
+    def __init__(
+        self, repo: Repository, connect: Callable[[str], MlflowClient], main_uri: str, run_id: int
+    ) -> None:
+        self._repo, self._connect, self._main_uri = repo, connect, main_uri
+        with repo.read() as tx:
+            self._run, self._noted = runs.by_id(tx, run_id), outbox.mlflow_run(tx, run_id)
+            self._messages = outbox.next_messages(tx, run_id, _MAX_MESSAGES)
+            self._registry_id = schema.header(tx).id
+        self.uri = self._noted.uri or main_uri
+        """The MLflow that it is sending to, which a "started" message may change."""
+        self.sent = 0
+        self.notice: str | None = None
+        self._remote: Run | None = None
+
+    @property
+    def _client(self) -> MlflowClient:
+        return self._connect(self.uri)
+
+    def send(self) -> bool:
+        """Returns whether all has been sent that the run had when this object was made."""
+        if not self._messages or self._messages[0].kind != "started":
+            self._attach()
+        for message in self._messages:
+            if message.kind == "ended" and not self._send_points():
+                return False
+            if not self._send_message(message):
+                self._send_points()
+                return False
+            with self._repo.database.write() as tx:
+                outbox.drop(tx, message)
+            self.sent += 1
+        return self._send_points() and len(self._messages) < _MAX_MESSAGES
+
+    def _send_message(self, message: Message) -> bool:
+        """Returns False if the message has to wait."""
+        payload = message.payload
+        if message.kind == "started":
+            self._start(message)
+        elif message.kind == "freed":
+            self._delete_model(payload["model_id"])
+        elif self._remote is None:
+            pass  # Someone deleted the run in MLflow, which then takes nothing more for it.
+        elif message.kind == "checkpoint":
+            return self._add_model(self._remote, message)
+        elif message.kind == "recorded":
+            times = dict.fromkeys(payload["metrics"], message.time)
+            model_id = self._repo.query(lambda tx: outbox.model_id(tx, message.checkpoint_id or ""))
+            model_id = model_id if usable_model(self._client, model_id) else None
+            self._log_results(self._remote, model_id, payload["step"], payload["metrics"], times)
+        elif not self._noted.borrowed:
+            ended = _milliseconds(payload.get("at", message.time))
+            self._client.set_terminated(self._remote.info.run_id, _STATUS[payload["status"]], ended)
+            self._store(self._noted._replace(running=False))
+        return True
+
+    # The run
+
+    def _attach(self) -> None:
+        """Find the run in MLflow, or create it if MLflow has none."""
+        remote = self._fetch()
+        if remote is None:
+            remote = self._find_or_create_run(self._run.updated)
+            self._describe(remote, None, fresh=True)
+            running = self._run.status == "running"
+            if not running:
+                self._client.set_terminated(remote.info.run_id, _STATUS[self._run.status])
+            self._store(self._noted._replace(id=remote.info.run_id, running=running))
+        self._remote = remote if remote.info.lifecycle_stage == "active" else None
+
+    def _fetch(self) -> Run | None:
+        return if_exists(self._client.get_run, self._noted.id) if self._noted.id else None
+
+    def _start(self, message: Message) -> None:
+        """Begin an attempt: in the caller's active MLflow run if it had one, else in our own."""
+        before = self._noted.id
+        if (active := message.payload["active"]) and not databricks.is_named(active[0]):
+            self._switch_to(None if active[0] == self._main_uri else active[0], active[1])
+        remote = self._fetch()
+        if remote is None or remote.info.lifecycle_stage != "active":
+            remote = self._find_or_create_run(message.payload.get("at", message.time))
+        if not self._noted.borrowed and remote.info.status != "RUNNING":
+            self._client.update_run(remote.info.run_id, "RUNNING")
+        self._describe(remote, message.payload["attempt"], fresh=remote.info.run_id != before)
+        self._store(self._noted._replace(id=remote.info.run_id, running=not self._noted.borrowed))
+        self._remote = remote
+
+    def _switch_to(self, uri: str | None, borrowed: str | None) -> None:
+        """Send to `uri` from here on (None for the main MLflow), and remember the former one."""
+        earlier = {*self._noted.earlier, self._noted.uri} - {uri}
+        self._noted = MlflowRun(borrowed, bool(borrowed), uri, tuple(sorted(filter(None, earlier))))
+        self.uri = uri or self._main_uri
+
+    def _find_or_create_run(self, started: float) -> Run:
+        self._switch_to(None, None)
+        experiment = experiment_id(self._client, self._run.project)
+        digest = hashlib.sha256(str(self._run.target).encode()).hexdigest()[:16]
+        identity = f"{self._registry_id}-{digest}"
+        same = f"tags.`{uris.RUN_TAG}` = '{identity}'"
+        if found := self._client.search_runs([experiment], same, ViewType.ACTIVE_ONLY, 1):
+            return self._client.get_run(found[0].info.run_id)
+        tags = {uris.RUN_TAG: identity}
+        return self._client.create_run(experiment, _milliseconds(started), tags, self._run.name)
+
+    def _describe(self, remote: Run, attempt: int | None, *, fresh: bool) -> None:
+        """Log an attempt's environment and config. `fresh` says that the MLflow run has none."""
+        run_id = remote.info.run_id
+        start = self._repo.query(lambda tx: outbox.start(tx, self._run.id, attempt))
+        facts = configs.flatten_config({"ref": self._run.target, **start.environment})
+        tags = {f"tensorkeep.{name}": fact for name, fact in facts.items() if fact}
+        if (commit := facts.get("git_commit")) and not self._noted.borrowed:
+            tags["mlflow.source.git.commit"] = commit
+        if start.config and (fresh or repr(start.config) != repr(start.previous_config)):
+            file = "config.yaml" if fresh else f"config-{start.number}.yaml"
+            path = f"tensorkeep/{file}" if self._noted.borrowed else file
+            try:
+                self._client.log_text(run_id, configs.to_yaml(configs.redacted(start.config)), path)
+            except Exception as error:
+                # Files may go to a bucket that this host cannot write to. That must not hold up
+                # the rest; if it is MLflow that is down, the next call fails too.
+                tags["tensorkeep.warning"] = f"No {path}. {names.failure(self.uri, error)}"
+        params = names.params(start.config, start.number, remote.data.params)
+        self._client.log_batch(
+            run_id,
+            params=[Param(key, text) for key, text in params.items()],
+            tags=[RunTag(names.key(name), names.value(fact)) for name, fact in tags.items()],
+        )
+
+    # Metrics
+
+    def _send_points(self) -> bool:
+        """Send a batch of logged points. Returns whether that was all of them."""
+        unsent = self._repo.query(lambda tx: outbox.next_points(tx, self._run.id, _MAX_POINTS))
+        keys = {chunk.metric: names.key(chunk.metric) for chunk in unsent}
+        metrics = [
+            Metric(keys[chunk.metric], value, _milliseconds(time), step)
+            for chunk in unsent
+            for step, value, time in chunk.points
+        ]
+        if metrics:
+            if self._remote:
+                self._client.log_batch(self._remote.info.run_id, metrics)
+            with self._repo.database.write() as tx:
+                outbox.note_sent(tx, self._run.id, unsent)
+            self.sent += len(metrics)
+        return len(metrics) < _MAX_POINTS
+
+    def _log_results(
+        self,
+        remote: Run,
+        model_id: str | None,
+        step: int,
+        values: Mapping[str, float],
+        times: Mapping[str, float],
+    ) -> None:
+        """Log a checkpoint's metrics on the run, and on its logged model if it has one."""
+        metrics = [
+            # On a logged model, NaN would read back as 0, which looks like a very good loss.
+            Metric(
+                names.key(name),
+                value,
+                _milliseconds(times[name]),
+                step,
+                model_id=None if math.isnan(value) else model_id,
+            )
+            for name, value in values.items()
+        ]
+        self._client.log_batch(remote.info.run_id, metrics)
+
+    # Checkpoints
+
+    def _add_model(self, remote: Run, message: Message) -> bool:
+        """Log a checkpoint as a model. False if it must wait for the points saved with it."""
+        with self._repo.read() as tx:
+            if (row := checkpoints.by_id(tx, message.checkpoint_id or "")) is None:
+                return True
+            saved, later = row.checkpoint, outbox.recorded_later(tx, row.checkpoint.id)
+            values = {name: value for name, value in saved.metrics.items() if name not in later}
+            # With the timestamp of the run's own point, MLflow does not record the metric twice.
+            times = outbox.logged_at(tx, self._run.id, saved.step, values)
+            early = self._run.status == "running" and tx.now < message.time + _FLUSH_SECONDS
+        if early and len(times) < len(values):
+            return False
+        if not self._repo.changed(lambda tx: outbox.mark_mirrored(tx, saved.id)):
+            return True
+        times = dict.fromkeys(values, saved.created.timestamp()) | times
+        try:
+            found = self._find_model(remote, saved) if row.mirrored else None
+            model_id = found or self._make_model(remote, saved)
+        except MlflowException as error:
+            if not lacks_endpoint(error):
+                raise
+            # If the 404 came from a proxy whose MLflow is down, this raises and the message stays.
+            self._client.set_tag(remote.info.run_id, "tensorkeep.checkpoints", _NOT_LISTED)
+            self._log_results(remote, None, saved.step, values, times)
+            self.notice = names.without_logged_models(self.uri)
+            return True
+        with self._repo.database.gate() as tx:
+            exists = checkpoints.by_id(tx, saved.id) is not None
+            checkpoints.update(tx, [saved.id], mlflow_model_id=model_id)
+        if not exists:
+            self._delete_model(model_id)
+            return True
+        self._log_results(remote, model_id, saved.step, values, times)
+        outputs = remote.outputs.model_outputs if remote.outputs else []
+        if all(output.model_id != model_id for output in outputs):
+            self._client.log_outputs(remote.info.run_id, [LoggedModelOutput(model_id, saved.step)])
+        self._client.finalize_logged_model(model_id, "READY")
+        return True
+
+    def _find_model(self, remote: Run, saved: Checkpoint) -> str | None:
+        same = f"tags.`{uris.CHECKPOINT_TAG}` = '{saved.id}'"
+        found = self._client.search_logged_models([remote.info.experiment_id], same, max_results=1)
+        return str(found[0].model_id) if found else None
+
+    def _make_model(self, remote: Run, saved: Checkpoint) -> str:
+        tags = {
+            uris.CHECKPOINT_TAG: saved.id,
+            uris.URI_TAG: uris.of_checkpoint(saved, self._repo.location.url),
+            uris.NOTED_TAG: "true",
+            "tensorkeep.ref": saved.ref,
+        }
+        model = self._client.create_logged_model(
+            remote.info.experiment_id,
+            names.logged_model(saved.run, saved.step),
+            remote.info.run_id,
+            tags,
+            {"step": str(saved.step)},
+        )
+        return str(model.model_id)
+
+    def _delete_model(self, model_id: str | None) -> None:
+        # A refusal is ignored: an account may be allowed to add models but not to delete them.
+        if model_id:
+            or_refusal(self._client.delete_logged_model, model_id)
+
+    def _store(self, run: MlflowRun) -> None:
+        """Record in the catalog what the run's counterpart in MLflow is."""
+        self._noted = run
+        with self._repo.database.gate() as tx:
+            # A promotion may have added a Model Registry since this object was made.
+            registries = outbox.mlflow_run(tx, self._run.id).registries
+            outbox.set_mlflow_run(tx, self._run.id, run._replace(registries=registries))
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)

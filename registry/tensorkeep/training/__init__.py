@@ -1,0 +1,1 @@
+"""What a `Run` does: starting, buffering metrics, saving in the background and restoring."""

@@ -1,0 +1,1 @@
+"""Moving checkpoints and samples between a registry and files."""

@@ -1,0 +1,1 @@
+"""From stored bytes to new values, or into live ones."""

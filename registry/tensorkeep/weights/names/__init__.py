@@ -1,0 +1,1 @@
+"""The names of weights, and the prefixes that wrappers add to them."""

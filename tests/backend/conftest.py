@@ -1,0 +1,3 @@
+from tests.server.conftest import direct, project, server
+
+__all__ = ["direct", "project", "server"]

@@ -1,0 +1,73 @@
+"""Whatever leaves a message for MLflow also sees it delivered."""
+
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
+from tests.support import eventually
+
+NETS = """
+import torch
+def build():
+    return torch.nn.ParameterDict({"w": torch.zeros(2)})
+def score(model, device):
+    return {"total": model["w"].sum().item()}
+"""
+FORKED = """
+import multiprocessing
+def score():
+    registry.record("r@2", {"test": 0.5})
+child = multiprocessing.get_context("fork").Process(target=score)
+child.start()
+child.join()
+"""
+
+
+@pytest.fixture
+def mirrored(tmp_path, embedded_database, in_process):
+    shutil.copy(embedded_database, tmp_path)
+    mirrored = in_process(tmp_path)
+    with mirrored.registry.start_run("r") as run:
+        for step in (1, 2):
+            run.save({"w": torch.ones(2)}, step=step)
+    mirrored.sync()
+    backend_of(tk.Registry(tmp_path, mlflow=mirrored.uri)).admin.initialize()
+    return mirrored
+
+
+def run_script(mirrored, script):
+    start = "import sys, tensorkeep as tk\nregistry = tk.Registry(sys.argv[1])\n"
+    subprocess.run([sys.executable, "-c", start + script, mirrored.folder], check=True)
+
+
+def test_results_of_registries_that_are_dropped_arrive_through_one_worker(mirrored):
+    before = set(psutil.Process().children())
+    for number in range(20):
+        tk.Registry(mirrored.folder).record("r@2", {f"test{number}": number})
+    (worker,) = set(psutil.Process().children()) - before
+    eventually(lambda: len(mirrored.runs()[0].data.metrics) == 20)
+    eventually(lambda: not worker.is_running())
+
+
+def test_results_of_a_child_of_multiprocessing_arrive(mirrored):
+    run_script(mirrored, FORKED)
+    assert mirrored.runs()[0].data.metrics == {"test": 0.5}
+
+
+def test_the_results_of_the_eval_command_arrive(mirrored):
+    (mirrored.folder / "nets.py").write_text(NETS)
+    command = [sys.executable, "-m", "tensorkeep", "--url", ".", "eval", "r@2"]
+    command += ["--model", "nets:build", "--fn", "nets:score"]
+    subprocess.run(command, cwd=mirrored.folder, check=True)
+    assert mirrored.runs()[0].data.metrics == {"total": 2}
+
+
+def test_emptying_the_trash_just_before_exit_deletes_the_logged_model(mirrored):
+    run_script(mirrored, "registry.remove('r@1'); registry.gc(empty_trash=True)")
+    assert list(mirrored.models()) == ["r-step-2"]
