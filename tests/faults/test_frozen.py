@@ -1,6 +1,7 @@
 """Processes that are frozen past the expiry of what they hold, and then go on."""
 
 import itertools
+import logging.handlers
 import os
 import threading
 import time
@@ -66,12 +67,14 @@ def outlast(registry, kind):
 
 
 def frozen_save(registry, say, moment):
+    logging.getLogger("tensorkeep").addHandler(logged := logging.handlers.BufferingHandler(100))
     with registry.start_run("b") as run:
         if not is_server(registry.url):
             briefly()
         freeze_at(moment, say)
         checkpoint = run.save(state(1), step=1).result()
         say("saved")
+    assert not any("TENSORKEEP_SHARED_STORE" in each.getMessage() for each in logged.buffer)
     say(checkpoint)
 
 

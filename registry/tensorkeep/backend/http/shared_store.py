@@ -70,15 +70,14 @@ class SharedStore:
         """
         if (store := self._find()) is None:
             return None
-        name, cause = layout.pack(job, 0), "the server cannot use what is written there"
+        name, cause = layout.pack(job, 0), None
         try:
             PackWriter(store, name).finish()
         except UnavailableError as error:
             cause = getattr(error.__cause__, "strerror", None) or str(error)
-        else:
-            found = self._server.ask(
-                "POST", "jobs/probe", bool, body={"project": project, "job": job}
-            )
+        # This raises if the job has expired: then `gc` took the file, and the store is sound.
+        found = self._server.ask("POST", "jobs/probe", bool, body={"project": project, "job": job})
+        if cause is None:
             # A probe that is repeated finds nothing, since the first has deleted the pack.
             if found or store.size(name) is None:
                 return store
@@ -89,6 +88,6 @@ class SharedStore:
             log.warning(
                 "Checkpoints go through the server, not straight to its store %s: %s. Let this "
                 "user and the server's both write there, or set TENSORKEEP_SHARED_STORE=off.",
-                *(store.url, cause),
+                *(store.url, cause or "the server cannot use what is written there"),
             )
         return None
