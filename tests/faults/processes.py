@@ -23,6 +23,8 @@ STRESS = int(os.environ.get("TENSORKEEP_STRESS") or 1)
 """Multiplies the rounds of the fault tests."""
 _PART = 24 << 10
 """The most that is sent at once, so that some steps lie in the middle of a tensor."""
+_reaping = threading.Lock()
+"""An exit code can be read once, and a second thread gets 255. `start` polls every child too."""
 
 
 def _main(work, open_registry, environment, pipe, arguments):
@@ -47,7 +49,8 @@ class Child:
         self._pipe, theirs = context.Pipe(duplex=False)
         where = opener(registry), dict(os.environ)
         self._process = context.Process(target=_main, args=(work, *where, theirs, arguments))
-        self._process.start()
+        with _reaping:
+            self._process.start()
         theirs.close()
         self.pid = self._process.pid
 
@@ -55,8 +58,9 @@ class Child:
         return self
 
     def __exit__(self, *_):
-        self._process.kill()
-        self._process.join()
+        with _reaping:
+            self._process.kill()
+            self._process.join()
         self._pipe.close()
 
     def hear(self, patience=120):
@@ -74,7 +78,8 @@ class Child:
             while True:
                 self.hear(patience)
         except EOFError:
-            self._process.join()
+            with _reaping:
+                self._process.join()
         assert self._process.exitcode in (0, -signal.SIGKILL, -signal.SIGTERM)
         return self._process.exitcode != 0
 
@@ -83,7 +88,7 @@ class Child:
         assert self.wait()
 
     def send(self, number):
-        with suppress(ProcessLookupError):
+        with _reaping, suppress(ProcessLookupError):
             if self._process.exitcode is None:
                 os.kill(self.pid, number)
 

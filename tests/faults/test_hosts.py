@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import signal
 import socket
 from datetime import UTC, datetime
 from functools import partial
@@ -29,7 +30,8 @@ def on_host(registry, say, name, work):
     socket.sethostname(name)
     logging.getLogger("tensorkeep").addHandler(heard := BufferingHandler(100))
     work(registry)
-    return say([record.getMessage() for record in heard.buffer])
+    say([record.getMessage() for record in heard.buffer])
+    return signal.pause()  # Until it is killed: at an exit, its open runs would be closed.
 
 
 def warnings_on(name, registry, work):
@@ -90,7 +92,7 @@ def test_reads_the_same_host_and_runs_that_ended_give_no_warning(registry):
 
 
 def leave_open(registry):
-    registry.left_open = registry.start_run("killed")
+    registry.start_run("killed")
 
 
 def train_through(url, secret, _):
