@@ -84,7 +84,9 @@ class Checkpoint:
         pinned: Whether it stays whatever the policy says.
         slimmed: Whether its optimizer's state was removed.
         trashed: Whether it is in the trash.
-        ref: The reference that names this checkpoint and no other.
+        parents: The `ref`s of what it came from: the checkpoint of another run that its run was
+            restored from, or those that were averaged. They may have been removed since.
+        ref: The reference that names this checkpoint and no other, also after a rename.
     """
 
     id: str
@@ -98,6 +100,7 @@ class Checkpoint:
     pinned: bool = False
     slimmed: bool = False
     trashed: bool = False
+    parents: tuple[str, ...] = ()
     ref: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -171,16 +174,17 @@ class Attempt:
 
 @record("project", "run", "name", "step", "size")
 class Attachment:
-    """A file of samples that is stored with a run.
+    """A file that is stored with a run.
 
     Attributes:
         id: Unique in the registry, which its name need not be.
         project: The project of its run.
         run: The name of its run, without the project.
-        name: The name of the file that was attached.
+        name: The name of the file that was attached, or the one given to `log_samples`.
         step: The step that it belongs to; None if none was given.
         size: The bytes of the file.
         created: When it was attached.
+        samples: Whether it is an HDF5 file, which `Samples` and `Inspector` open.
     """
 
     id: str
@@ -190,6 +194,7 @@ class Attachment:
     step: int | None
     size: int
     created: datetime
+    samples: bool = True
 
 
 class Point(NamedTuple):

@@ -16,17 +16,20 @@ def upgrade() -> None:
     op.alter_column("tk_registry", "last_pass", new_column_name="latest_pass")
     op.alter_column("tk_tokens", "digest", new_column_name="sha256")
 
-    op.add_column(
-        "tk_tokens",
-        sa.Column("hide_secrets", sa.Boolean(), nullable=False, server_default=sa.false()),
-    )
+    op.add_column("tk_tokens", _flag("hide_secrets"))
     op.add_column("tk_runs", sa.Column("host", sa.Text(), nullable=True))
     op.create_index("ix_tk_runs_status", "tk_runs", ["status"])
 
     op.add_column("tk_evaluations", sa.Column("copied", sa.Text(), nullable=True))
     op.add_column("tk_marks", sa.Column("manifest", sa.LargeBinary(), nullable=True))
+    op.add_column("tk_checkpoints", sa.Column("parents", sa.Text(), nullable=True))
+    op.add_column("tk_checkpoints", _flag("plain"))
     _add_keys()
     _add_tombstones()
+
+
+def _flag(name: str) -> sa.Column[bool]:
+    return sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false())
 
 
 def _add_keys() -> None:

@@ -889,6 +889,43 @@ class Registry:
 
         return export(self._backend, _ref(ref), Path(path), key)
 
+    @detached
+    def average(
+        self,
+        refs: Iterable[Ref],
+        *,
+        run: str | RunInfo | Run,
+        weights: Iterable[float] | None = None,
+        key: str | None = None,
+    ) -> Checkpoint:
+        """Store the mean of several checkpoints' weights: of a run's last few, or a model soup.
+
+        It is summed in float64, a tensor at a time. What is not floating-point comes from the last.
+
+        Args:
+            refs: References or `Checkpoint`s, which may be of different runs.
+            run: The run that gets the result. It is created if it is new.
+            weights: How much each counts, in any proportion. By default all count alike.
+            key: The entry of the states that holds the weights, such as `"ema"`.
+
+        Returns:
+            The new checkpoint, whose `parents` are those that were averaged.
+
+        Raises:
+            NotFoundError: A reference matches no checkpoint, or `key` no entry.
+            MismatchError: Their names or shapes differ, or `key` must choose among several models.
+            InvalidInputError: There are no references, or `weights` does not fit them.
+            ConflictError: The run is training, or waits to be resumed.
+            CorruptError: One of them is damaged.
+
+        Example:
+            soup = registry.average(registry.checkpoints("detector")[-3:], run="detector-soup")
+        """
+        from tensorkeep.transfer.average import average
+
+        listed = [refs] if isinstance(refs, str | Checkpoint) else refs
+        return average(self._backend, [_ref(ref) for ref in listed], _run(run), weights, key)
+
     @postponed()
     def copy(
         self,

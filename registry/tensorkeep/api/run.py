@@ -148,8 +148,7 @@ class Run:
         """
         owned, file = self._owned, Path(path)
         owned.check_open()
-        label = owned.handle.label(None if step is None else check_step(step), {}, file.name)
-        owned.backend.bytes.save(owned.handle, draft_of(file), label, None)
+        owned.attach(draft_of(file), file.name, None if step is None else check_step(step))
 
     def should_stop(self) -> bool:
         """Whether one of the signals in `start_run`'s `stop_on` has come. Call it at every step.

@@ -1,4 +1,4 @@
-"""Checkpoints and attached samples, and the blobs that each refers to."""
+"""Checkpoints and attachments, and the blobs that each refers to."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ class Row(NamedTuple):
     has_optimizer: bool
     mirrored: int
     registered: str | None
+    file: str | None
+    """The name of an attachment."""
 
 
 _c = checkpoints.c
@@ -29,7 +31,8 @@ _ORDER = (_c.rank, _c.step, _c.generation)
 _IS_CHECKPOINT = _c.file.is_(None)
 _ROWS = sa.select(
     *(_c.id, runs.c.project, runs.c.name, _c.step, _c.metrics, _c.size, _c.created, _c.pinned),
-    *(_c.slimmed, _c.trashed, _c.optimizer_size, _c.run_id, _c.mirrored, _c.registered),
+    *(_c.slimmed, _c.trashed, _c.parents, _c.optimizer_size, _c.run_id, _c.mirrored),
+    *(_c.registered, _c.file),
 ).join_from(checkpoints, runs)
 _NEWEST = (
     _ROWS.where(_c.run_id == sa.bindparam("run"), _IS_CHECKPOINT, ~_c.trashed)
@@ -47,12 +50,13 @@ _ATTEMPTS_AND_TOP_RANK = sa.select(
 
 def _row(fields: Any) -> Row:
     id_, project, run, step, metrics, size, created, *state = fields
-    pinned, slimmed, trashed, optimizer, run_id, mirrored, registered = state
+    pinned, slimmed, trashed, parents, optimizer, run_id, *rest = state
     size -= optimizer if slimmed else 0
+    flags = pinned, slimmed, trashed
     checkpoint = Checkpoint(
-        id_, project, run, step or 0, metrics, size, moment(created), pinned, slimmed, trashed
+        id_, project, run, step or 0, metrics, size, moment(created), *flags, parents or ()
     )
-    return Row(checkpoint, run_id, optimizer is not None and not slimmed, mirrored, registered)
+    return Row(checkpoint, run_id, optimizer is not None and not slimmed, *rest)
 
 
 def by_ids(tx: Tx, ids: Iterable[str]) -> dict[str, Row]:
@@ -76,10 +80,12 @@ def newest(tx: Tx, run_id: int, step: int | None = None) -> Checkpoint | None:
 
 
 def attachments(tx: Tx, target: Target | None) -> list[Attachment]:
-    query = sa.select(_c.id, runs.c.project, runs.c.name, _c.file, _c.step, _c.size, _c.created)
-    query = query.join_from(checkpoints, runs).where(within(target), ~_IS_CHECKPOINT, ~_c.trashed)
-    rows = tx.rows(query.order_by(_c.generation))
-    return [Attachment(*row[:-1], created=moment(row.created)) for row in rows]  # type: ignore[misc]
+    query = sa.select(checkpoints, runs.c.project, runs.c.name).join_from(checkpoints, runs)
+    query = query.where(within(target), ~_IS_CHECKPOINT, ~_c.trashed)
+    return [
+        Attachment(r.id, r.project, r.name, r.file, r.step, r.size, moment(r.created), not r.plain)
+        for r in tx.rows(query.order_by(_c.generation))
+    ]
 
 
 def origins(tx: Tx, run_id: int) -> dict[str, dict[str, Any]]:
@@ -130,6 +136,8 @@ def insert(tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int) 
             step=manifest.label.step,
             file=manifest.label.file,
             origin=manifest.label.origin,
+            parents=manifest.label.parents or None,
+            plain=manifest.label.plain,
             created=manifest.created,
             metrics=manifest.label.metrics,
             size=sum(blob.size for blob in manifest.blobs),

@@ -128,7 +128,7 @@ chunks = _table(
     _required("points", sa.LargeBinary),
 )
 
-# Attached samples are rows too, with a `file` name, so that the same rules keep their bytes.
+# Attachments are rows too, with a `file` name, so that the same rules keep their bytes.
 checkpoints = _table(
     "checkpoints",
     sa.Column("id", sa.Text, primary_key=True),
@@ -153,6 +153,8 @@ checkpoints = _table(
     _required("mirrored", sa.Integer),
     sa.Column("mlflow_model_id", sa.Text, index=True),
     sa.Column("registered", sa.Text),
+    sa.Column("parents", Typed),
+    _required("plain", sa.Boolean, server_default=sa.false()),
     sa.Index("ix_tk_checkpoints_order", "run_id", "rank"),
 )
 

@@ -13,6 +13,9 @@ from tensorkeep.settings import FORMAT
 from tensorkeep.store import tree
 
 _OPEN, _MIDDLE, _CLOSE = b'{"blake3":"', b'","manifest":', b"}\n"
+_WRITTEN_AS = 1
+_LATER = ("parents", "plain")
+"""These fields of a label lie beside it, where the first release's HTTP client passes over them."""
 
 
 class BlobRef(NamedTuple):
@@ -51,7 +54,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Label:
-    """What a manifest says of its origin. Attached samples have a `file` name."""
+    """What a manifest says of its origin. An attachment has a `file` name."""
 
     project: str
     run: str
@@ -62,6 +65,10 @@ class Label:
     file: str | None = None
     origin: dict[str, Any] | None = None
     """Where an imported checkpoint came from."""
+    parents: tuple[str, ...] = ()
+    """The references of the checkpoints that it was made from."""
+    plain: bool = False
+    """Whether an attachment is any other file than samples in HDF5."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +86,13 @@ class Manifest:
         return [blob for blob in self.blobs if not (slimmed and blob.optimizer)]
 
     def to_bytes(self) -> bytes:
+        label = vars(self.label)
         fields = {
-            "format": FORMAT,
+            "format": _WRITTEN_AS,
             "id": self.id,
             "created": self.created,
-            "label": {name: tree.encode(value) for name, value in vars(self.label).items()},
+            "label": {name: tree.encode(label[name]) for name in label if name not in _LATER},
+            **{name: label[name] for name in _LATER if label[name]},
             "tree": self.tree,
             "tensors": self.tensors,
             "blobs": self.blobs,
@@ -107,7 +116,11 @@ class Manifest:
             manifest = Manifest(
                 fields["id"],
                 fields["created"],
-                Label(**{name: tree.decode(node) for name, node in fields["label"].items()}),
+                Label(
+                    **{name: tree.decode(node) for name, node in fields["label"].items()},
+                    parents=tuple(map(str, fields.get("parents", ()))),
+                    plain=bool(fields.get("plain")),
+                ),
                 fields["tree"],
                 [
                     Tensor(dtype, width, shape, layout, [Piece(*piece) for piece in pieces])

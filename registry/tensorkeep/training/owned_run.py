@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -75,6 +76,9 @@ class OwnedRun:
         """For each of the last two saves: set once the user's callbacks on its future have run."""
         self._overwrites = handle.overwrote and self.leads
         """Whether to warn at the first save. A restore shows that the new config is meant."""
+        self._parents: tuple[str, ...] = ()
+        self._saved_step: int | None = None
+        """The step of the last save; None if there was none since the last restore."""
         self._beat = time.monotonic()
         tick = warning_on_failure("writing of metrics", self._tick)
         interval = min(_FLUSH_SECONDS, lifetime() / 4)
@@ -105,7 +109,8 @@ class OwnedRun:
         called = time.time()
 
         def prepare() -> tuple[Callable[[], Checkpoint], dict[str, float]]:
-            label, captured = self.handle.label(check_step(step), as_floats(metrics)), take()
+            label = self.handle.label(check_step(step), as_floats(metrics))
+            label, captured = replace(label, parents=self._parents), take()
             self._raise_failed_save()
             what = self.handle, self._draft(captured, background), label, called
             if combine is None:
@@ -137,6 +142,7 @@ class OwnedRun:
                     if self.leads:
                         self.recorder.add(dict(values), check_step(step))
                     self._warn_of_overwriting()
+                    self._saved_step = check_step(step)
                     return self._store(write, wait=not background or in_handler())
                 finally:
                     self._saving = nested
@@ -180,6 +186,15 @@ class OwnedRun:
             self._raise_failed_save()
         return saving
 
+    def attach(self, draft: Draft, name: str, step: int | None, *, plain: bool = False) -> None:
+        """Store an attachment. It is durable on return, and the run's policy is applied after."""
+        self.check_open()
+        if step != self._saved_step:
+            # Else `samples_last` could take an earlier one, just before its checkpoint is there.
+            self.let_save_end()
+        label = replace(self.handle.label(step, {}, name), plain=plain)
+        self.backend.bytes.save(self.handle, draft, label, None)
+
     def let_save_end(self) -> None:
         # A signal handler may start another one meanwhile.
         while (saving := self._in_flight) and not saving.done():
@@ -218,7 +233,12 @@ class OwnedRun:
     @postponed(Until.SECOND_CTRL_C)
     @detached
     def resumed_from(self, checkpoint: Checkpoint) -> None:
-        if self.leads and Target(checkpoint.project, checkpoint.run) == self.target:
+        own = Target(checkpoint.project, checkpoint.run) == self.target
+        # Restores with no save between them add up, as those of a student and its teacher do.
+        before = self._parents if self._saved_step is None else ()
+        origins = checkpoint.parents if own else (checkpoint.ref,)
+        self._parents, self._saved_step = tuple(dict.fromkeys((*before, *origins))), None
+        if self.leads and own:
             self._overwrites = False
             self.recorder.begin_segment(checkpoint)
 
