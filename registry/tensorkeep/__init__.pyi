@@ -24,6 +24,7 @@ from .records import (
     Damage as Damage,
     Decision as Decision,
     Diff as Diff,
+    Discard as Discard,
     Evaluation as Evaluation,
     Event as Event,
     GcReport as GcReport,
@@ -41,6 +42,7 @@ from .records import (
     TensorInfo as TensorInfo,
     TensorSummary as TensorSummary,
     Trashed as Trashed,
+    TrashedRun as TrashedRun,
     Usage as Usage,
     VerifyReport as VerifyReport,
 )

@@ -1,12 +1,13 @@
 """A run as plain values that mean the same in any registry: what `copy` compares and moves.
 
-Attempts and segments are named by keys, which a copy keeps. Two runs of one name are the same
-run if they share the key of an attempt. Times are seconds since the epoch.
+Attempts and segments are named by keys, which a copy keeps. Two runs are the same run, whatever
+their names, if they share the key of an attempt. Times are seconds since the epoch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkeep.annotations import Annotations
 from tensorkeep.records import RunStatus
 
 MAX_CHUNKS = 1000
@@ -62,6 +63,17 @@ class PortableRun:
     """When someone last set or cleared that policy in this registry. A copy does not count."""
     retention: bool
     """False since a rebuild, when `policy` may be out of date."""
+    annotations: Annotations = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """What has become of another registry's run in this one."""
+
+    name: str | None = None
+    """As `project/name`, if it is here. Either side may have renamed it."""
+    removed: bool = False
+    """With a `name`, whether it is in the trash. Without, whether it is gone for good."""
 
 
 @dataclass(frozen=True)

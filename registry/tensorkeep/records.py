@@ -110,7 +110,7 @@ class Checkpoint:
         return f"{self.project}/{self.run}@{self.step}"
 
 
-@record("ref", "status", "last_step", "checkpoints", "metrics", "updated")
+@record("ref", "status", "score", "last_step", "checkpoints", "metrics", "updated")
 class RunInfo:
     """A run as it stands now.
 
@@ -132,6 +132,12 @@ class RunInfo:
         size: The bytes of those checkpoints' tensors, before deduplication and compaction.
         mlflow_run_id: The MLflow run that mirrors it; None while there is none.
         signature: The arguments of its `Signature`, as a dict; None if it has none.
+        tags: Its tags, which are text by name.
+        note: What someone has written about it; None if nothing.
+        results: The latest of each metric that was not logged, but recorded on a checkpoint or
+            imported with one. It stays when that checkpoint goes.
+        score: The value that `sort` ranked it by; None without one.
+        id: Unique in the registry. Unlike its name, it never changes.
         ref: `project/name`, which calls that take a run accept.
     """
 
@@ -149,6 +155,37 @@ class RunInfo:
     size: int
     mlflow_run_id: str | None
     signature: dict[str, Any] | None = field(hash=False)
+    tags: dict[str, str] = field(default_factory=dict, hash=False)
+    note: str | None = None
+    results: dict[str, float] = field(default_factory=dict, hash=False)
+    score: float | None = field(default=None, compare=False)
+    id: str = ""
+    ref: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ref", f"{self.project}/{self.name}")
+
+
+@record("ref", "checkpoints", "size", "expires")
+class TrashedRun:
+    """A run in the trash, which `undelete_run` brings back.
+
+    Attributes:
+        project: The project that it belongs to.
+        name: Its name, which stays taken while it is in the trash.
+        checkpoints: How many checkpoints went with it.
+        size: The bytes of those and of its attachments, before deduplication and compaction.
+        removed: When it went to the trash.
+        expires: When `gc` may free it.
+        ref: `project/name`.
+    """
+
+    project: str
+    name: str
+    checkpoints: int
+    size: int
+    removed: datetime
+    expires: datetime
     ref: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -185,6 +222,7 @@ class Attachment:
         size: The bytes of the file.
         created: When it was attached.
         samples: Whether it is an HDF5 file, which `Samples` and `Inspector` open.
+        ref: The reference that `undelete` and `tensorkeep rm` take for it.
     """
 
     id: str
@@ -195,6 +233,10 @@ class Attachment:
     size: int
     created: datetime
     samples: bool = True
+    ref: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ref", f"{self.project}/{self.run}@id:{self.id}")
 
 
 class Point(NamedTuple):
@@ -345,6 +387,19 @@ class Decision:
 
 
 @record()
+class Discard:
+    """An attachment that a plan removes.
+
+    Attributes:
+        attachment: The attachment that it is about.
+        reason: Why it is removed, in words.
+    """
+
+    attachment: Attachment
+    reason: str
+
+
+@record()
 class Plan:
     """What `Registry.prune` did or would do. Every checkpoint is in `kept` or in `removed`.
 
@@ -354,6 +409,7 @@ class Plan:
         slimmed: The checkpoints whose optimizer's state goes to the trash. They are in `kept` too.
         bytes_freed: The bytes that the store gives back once the removals have left the trash.
         warnings: What the user should know about the plan, in words.
+        attachments: The attachments that go to the trash.
     """
 
     kept: list[Decision] = field(default_factory=list)
@@ -361,6 +417,7 @@ class Plan:
     slimmed: list[Decision] = field(default_factory=list)
     bytes_freed: int = 0
     warnings: list[str] = field(default_factory=list)
+    attachments: list[Discard] = field(default_factory=list)
 
     def fates(self) -> list[tuple[Literal["remove", "slim", "keep"], Decision]]:
         """List each checkpoint once, with what happens to it.
@@ -381,16 +438,18 @@ class Plan:
         ]
 
 
-@record("checkpoint", "part", "expires", "reason")
+@record("checkpoint", "attachment", "part", "expires", "reason")
 class Trashed:
     """Something in the trash, which `undelete` brings back.
 
     Attributes:
-        checkpoint: The checkpoint that was removed or slimmed.
+        checkpoint: The checkpoint that was removed or slimmed. For an attachment, this has its
+            run, step, size and `ref`.
         part: `checkpoint` for all of it; `optimizer` for what slimming took.
         removed: When it went to the trash.
         expires: When `gc` may free it. What a run pruned by itself can go sooner.
         reason: Why it was removed, in words.
+        attachment: The name of the attachment, if it is one.
     """
 
     checkpoint: Checkpoint
@@ -398,6 +457,7 @@ class Trashed:
     removed: datetime
     expires: datetime
     reason: str
+    attachment: str | None = None
 
 
 @record("time", "actor", "action", "target", "step", "reason")
@@ -407,8 +467,9 @@ class Event:
     Attributes:
         time: When it happened.
         actor: Who did it: `user@host`, or `token NAME` for a server's client.
-        action: What was done, such as `remove`, `slim`, `undelete`, `pin`, `unpin` or `policy`.
-        target: The run or project that it concerns; empty for the whole registry.
+        action: What was done, such as `remove`, `slim`, `undelete`, `pin`, `unpin`, `policy`,
+            `annotate`, `rename`, `remove run`, `undelete run` or `free run`.
+        target: The run or project that it concerns, by its name then; empty for the whole registry.
         step: The checkpoint's step; None if it concerns no checkpoint.
         checkpoint_id: The checkpoint's id; None if it concerns no checkpoint.
         reason: Why, or what was set, in words.
@@ -455,10 +516,11 @@ class GcReport:
 
     Attributes:
         bytes_freed: The bytes that the store gave back.
-        emptied: How many checkpoints and slimmed optimizer states left the trash for good.
+        emptied: How many checkpoints, optimizer states and attachments left the trash for good.
         repacked: How many packs were written again without their dead bytes.
         dead_jobs: How many abandoned writes, such as killed saves, were closed.
         unknown: Files in the store that the catalog does not know. They are never deleted.
+        runs: How many runs left the trash for good.
     """
 
     bytes_freed: int
@@ -466,6 +528,7 @@ class GcReport:
     repacked: int
     dead_jobs: int
     unknown: list[str]
+    runs: int = 0
 
 
 @record()

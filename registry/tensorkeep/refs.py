@@ -2,7 +2,9 @@
 
 import operator
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, Literal
 
 from tensorkeep.errors import InvalidInputError
@@ -12,7 +14,8 @@ DEFAULT_PROJECT = "default"
 MAX_NAME = 200
 MAX_METRIC_NAME = 500
 _FORMS = (
-    "run, run@latest, run@1200, run@best, run@best:val_loss:min, run@id:… or models:/name@alias"
+    "run, run@latest, run@1200, run@best, run@best:val_loss:min, project/@best, run@id:… or "
+    "models:/name@alias"
 )
 
 
@@ -45,7 +48,10 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Reference:
-    """A parsed reference. With no `step`, `id` or `best`, it names the run's latest checkpoint."""
+    """A parsed reference. With no `step`, `id` or `best`, it names the run's latest checkpoint.
+
+    Only with `best` may `run` be a whole project.
+    """
 
     run: Target
     step: int | None = None
@@ -109,6 +115,20 @@ def parse_run(text: str, project: str = DEFAULT_PROJECT) -> Target:
     return target
 
 
+def nearest(name: str, known: Iterable[str], kind: str) -> str:
+    """A sentence with the `known` names that a mistyped one may stand for, else with the first."""
+    names = {each.casefold(): each for each in sorted(known)}
+    # `lr` is far from `optimizer.lr` by its letters, so the ends of names are compared too.
+    ends = {re.split("[./]", folded)[-1]: each for folded, each in names.items()} | names
+    close = [ends[each] for each in get_close_matches(name.casefold(), ends)]
+    close += [each for folded, each in names.items() if name.casefold() in folded]
+    if close:
+        return f"Did you mean {' or '.join([*dict.fromkeys(close)][:3])}?"
+    more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+    listed = ", ".join([*names.values()][:8])
+    return f"The {kind} are {listed}{more}." if names else f"There are no {kind} yet."
+
+
 def parse_ranking(text: object) -> Ranking:
     """Read `metric:min` or `metric:max`."""
     metric, _, direction = str(text).rpartition(":")
@@ -135,7 +155,7 @@ def is_model_uri(ref: str) -> bool:
 
 def parse_reference(text: str) -> Reference:
     name, at, selector = text.partition("@")
-    run = parse_run(name)
+    run = parse_target(name) if selector.partition(":")[0] == "best" else parse_run(name)
     if not at or selector == "latest":
         return Reference(run)
     if selector == "best":

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from tensorkeep.errors import InvalidInputError
 
-FORMAT = 1
-"""The version of everything in the store: its layout, packs and manifests."""
+FORMAT = 2
+"""The version of the store. The second added runs' records, and lists of tombstones."""
 
 TRASH_SECONDS = 24 * 3600
 CLOCK_SKEW_SECONDS = 300

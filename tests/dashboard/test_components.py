@@ -1,35 +1,10 @@
 import numpy as np
 import pytest
 
-import tensorkeep as tk
-from tensorkeep_dashboard.components import filters, metrics, records
+from tensorkeep_dashboard.components import metrics, records
 from tensorkeep_dashboard.components.markup import tag
 
 CONFIG = {"optimizer": {"name": "AdamW", "lr": 3e-4}, "sizes": (8, 16), "amp": True, "note": "a b"}
-
-
-@pytest.mark.parametrize(
-    ("text", "holds"),
-    [
-        ("optimizer.lr=0.0003", True),
-        ("lr = 3e-4", True),
-        ("lr<1e-3, name=adamw", True),
-        ("lr<1e-3 and name!=adamw", False),
-        ("lr>=0.001", False),
-        ("r<1", False),
-        ("amp=true sizes=[8, 16]", True),
-        ("note='a b'", True),
-        ("name>1", False),
-        ("absent=1", False),
-    ],
-)
-def test_conditions_on_a_config(text, holds):
-    assert all(condition.holds(CONFIG) for condition in filters.parse(text)) is holds
-
-
-def test_what_is_no_condition_is_named():
-    with pytest.raises(tk.InvalidInputError, match="'adamw' is not a condition"):
-        filters.parse("lr<1 adamw")
 
 
 def test_only_the_keys_that_differ_are_listed():

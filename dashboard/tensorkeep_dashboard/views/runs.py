@@ -9,7 +9,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
-from tensorkeep_dashboard.components import filters, metrics, records, url, words
+from tensorkeep_dashboard.components import metrics, records, url, words
 from tensorkeep_dashboard.components.display import (
     callout,
     guarded,
@@ -48,8 +48,9 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
     by_ref = {run.ref: run for run in runs}
     ticked = [by_ref[ref] for ref in st.query_params.get_all("compare") if ref in by_ref]
     with st.container(), guarded():
-        conditions = filters.parse(url.get("config"))
-        found = [run for run in found if all(c.holds(run.config) for c in conditions)]
+        if where := url.get("config").strip():
+            matching = {run.ref for run in context.registry.runs(where=where)}
+            found = [run for run in found if run.ref in matching]
         _table(_sorted(found, shown_metrics), shown_metrics, ticked)
     if ticked:
         _compare(context, ticked, shown_metrics)
@@ -69,8 +70,8 @@ def _filtered(runs: list[tk.RunInfo], projects: list[str]) -> list[tk.RunInfo]:
     status = url.select(
         "Status", "status", ["", *records.STATUSES], text=lambda s: s or "All", width=130
     )
-    example = "lr<0.01 optimizer=adamw"
-    st.text_input("Config", placeholder=example, width=240, **url.bind("config", url.get("config")))
+    example = "lr<0.01 tags.stage=draft"
+    st.text_input("Filter", placeholder=example, width=240, **url.bind("config", url.get("config")))
     return [
         run
         for run in runs

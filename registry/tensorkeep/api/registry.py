@@ -1,67 +1,42 @@
-"""`Registry`: the way in to everything else. Heavy libraries load when a call needs them."""
+"""`Registry`: the way in to everything else. Heavy libraries load when a call needs them.
+
+This module has the calls that make or move checkpoints. The others are by topic in `*_calls.py`.
+"""
 
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tensorkeep import configs, records
+from tensorkeep import records
+from tensorkeep.api.base import Ref, name_of, ref_of, run_of
+from tensorkeep.api.checkpoint_calls import CheckpointCalls
+from tensorkeep.api.loading_calls import LoadingCalls
+from tensorkeep.api.retention_calls import RetentionCalls
+from tensorkeep.api.run_calls import RunCalls
+from tensorkeep.api.upkeep_calls import UpkeepCalls
 from tensorkeep.backend.connect import connect
 from tensorkeep.backend.interface import Backend
-from tensorkeep.backend.leases import leased
-from tensorkeep.backend.reads import reading
 from tensorkeep.errors import InvalidInputError
-from tensorkeep.metrics.values import as_floats
 from tensorkeep.records import Checkpoint, RunInfo
-from tensorkeep.refs import DEFAULT_PROJECT, Target, check_name, parse_run, parse_target, ref_text
-from tensorkeep.retention.policy import Keep, check_keep, from_rules
+from tensorkeep.refs import (
+    DEFAULT_PROJECT,
+)
+from tensorkeep.retention.policy import Keep
 from tensorkeep.settings import is_server, registry_url, without_secrets
-from tensorkeep.signals import Until, postponed
+from tensorkeep.signals import postponed
 from tensorkeep.store.urls import canonical
 from tensorkeep.tasks import aside_with_progress, detached
-from tensorkeep.training.open_runs import await_saves, await_saves_for, flush_metrics
 
 if TYPE_CHECKING:
-    import torch
-
     from tensorkeep.api.run import Run
-    from tensorkeep.metrics.series import Series
     from tensorkeep.weights.signature import Signature
 
-Ref = str | Checkpoint
 
-
-def _name(run: str | RunInfo | Run) -> Any:
-    return (
-        run if isinstance(run, str) or not hasattr(run, "project") else f"{run.project}/{run.name}"
-    )
-
-
-def _target(target: str | RunInfo | Run | None) -> Target | None:
-    """This, `_run` and `_ref` first wait for this process's own saves, so a call sees them."""
-    parsed = None if target is None else parse_target(_name(target))
-    await_saves(parsed)
-    return parsed
-
-
-def _run(run: str | RunInfo | Run) -> Target:
-    parsed = parse_run(_name(run))
-    await_saves(parsed)
-    return parsed
-
-
-def _ref(ref: Ref) -> str:
-    text = ref_text(ref)
-    await_saves_for(text)
-    return text
-
-
-class Registry:
+class Registry(RunCalls, CheckpointCalls, LoadingCalls, RetentionCalls, UpkeepCalls):
     """A place that holds runs and their checkpoints.
 
     Making one touches nothing, and the first write creates it. Any thread may use it, and it can
@@ -74,6 +49,7 @@ class Registry:
         "detector@1200"                  that step
         "detector@best"                  the best by the run's policy
         "detector@best:val_loss:min"     the best by that metric
+        "vision/@best:val_loss:min"      the best of a whole project
         "detector@id:…"                  exactly one, as `Checkpoint.ref` gives it
         "models:/name@alias"             through MLflow's Model Registry
 
@@ -128,8 +104,6 @@ class Registry:
         """The tracking URI that runs are mirrored to; None if there is no mirror."""
         return self._backend.admin.mlflow_uri()
 
-    # Training
-
     @postponed()
     def start_run(
         self,
@@ -142,6 +116,7 @@ class Registry:
         signature: Signature | None = None,
         distributed: bool = False,
         stop_on: Iterable[int | str] | int | str | None = None,
+        tags: Mapping[str, str | float | None] | None = None,
     ) -> Run:
         """Start a run, or continue one.
 
@@ -149,8 +124,8 @@ class Registry:
             name: `"name"` or `"project/name"`. A taken one becomes `name_1`, `name_2`, …, unless
                 `resume` is set. By default the config's `run_id`, else `"run"`.
             project: The run's project, if `name` does not give one.
-            config: A Munch, dict, Namespace or dataclass, stored with the run and with each of its
-                checkpoints. When resuming, None keeps the last one.
+            config: A Munch, dict, Namespace, dataclass or pydantic model, stored with the run and
+                each checkpoint. When resuming, None keeps the last one.
             keep: The run's retention policy, applied after each save. None leaves the policy as it
                 is; with none at all, every checkpoint stays.
             resume: Continue the run of that name, or start it. This process then owns the run, and
@@ -161,14 +136,15 @@ class Registry:
             stop_on: The signals that ask the run to stop, such as `[signal.SIGTERM, "SIGUSR1"]`.
                 Until it is closed they do not end the process, but make `Run.should_stop` true.
                 It needs the main thread.
+            tags: Text by name, to find the run by. When resuming, they are added to those it has.
 
         Returns:
             The `Run`, best used in a `with` block.
 
         Raises:
             InvalidInputError: An argument cannot be used, or `resume` has no name to go by.
-            ConflictError: The registry is mirrored to another MLflow, or is read-only because its
-                catalog and store disagree.
+            ConflictError: The run to resume is in the trash; or the registry is mirrored to another
+                MLflow, or is read-only because its catalog and store disagree.
 
         Example:
             keep = tk.Keep(last=3, best="val_loss:min")
@@ -179,661 +155,7 @@ class Registry:
         from tensorkeep.training.start import start
 
         options = name, project, config, keep, resume, signature
-        return Run(start(self._backend, *options, stop_on, distributed))
-
-    # Looking
-
-    def runs(self, project: str | None = None) -> list[RunInfo]:
-        """List runs.
-
-        Args:
-            project: Only this project's. By default all.
-
-        Returns:
-            The runs, oldest first, with the secrets in their configs hidden.
-        """
-        scope = (
-            None if project is None else Target(check_name(project.removesuffix("/"), "project"))
-        )
-        await_saves(scope)
-        return self._backend.runs.find(scope)
-
-    def run(self, run: str | RunInfo | Run) -> RunInfo:
-        """Look up one run.
-
-        Args:
-            run: Its name, or a `RunInfo` or `Run`.
-
-        Returns:
-            The run as it stands now, with the secrets in its config hidden.
-
-        Raises:
-            NotFoundError: There is no such run. The message suggests the nearest name.
-        """
-        return self._backend.runs.find(_run(run))[0]
-
-    def attempts(self, run: str | RunInfo | Run) -> list[records.Attempt]:
-        """List each start and resumption of a run.
-
-        Args:
-            run: Its name, or a `RunInfo` or `Run`.
-
-        Returns:
-            The attempts, oldest first, each with its config and environment.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.runs.attempts(parse_run(_name(run)))
-
-    def checkpoints(self, run: str | RunInfo | Run) -> list[Checkpoint]:
-        """List a run's checkpoints.
-
-        Args:
-            run: Its name, or a `RunInfo` or `Run`.
-
-        Returns:
-            Those outside the trash, in the order of saving.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.checkpoints.find(_run(run))
-
-    def history(
-        self, run: str | RunInfo | Run, metric: str, *, abandoned: bool = False
-    ) -> list[records.Point]:
-        """Read what a run logged for one metric.
-
-        Args:
-            run: Its name, or a `RunInfo` or `Run`.
-            metric: The name that it was logged under.
-            abandoned: Return instead the points that later logging replaced, as after a resume
-                from an earlier step.
-
-        Returns:
-            One `(step, value)` for each step; none if the metric was never logged.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        series = self.series(run, metric, abandoned=abandoned)
-        return list(map(records.Point, series.steps.tolist(), series.values.tolist()))
-
-    @detached
-    def series(self, run: str | RunInfo | Run, metric: str, *, abandoned: bool = False) -> Series:
-        """Read one metric as NumPy arrays, which suits long runs better than `history`.
-
-        Args:
-            run: Its name, or a `RunInfo` or `Run`.
-            metric: The name that it was logged under.
-            abandoned: Return instead the points that later logging replaced.
-
-        Returns:
-            The steps, values and times; empty if the metric was never logged.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        target = parse_run(_name(run))
-        flush_metrics(target)
-        return self._backend.runs.series(target, metric, abandoned)
-
-    def get(self, ref: Ref) -> Checkpoint:
-        """Look up a checkpoint, without reading its tensors.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-
-        Returns:
-            The checkpoint that the reference names now.
-
-        Raises:
-            NotFoundError: None matches. If it was removed, the message says when and why.
-            InvalidInputError: `@best` names no metric, and the run's policy has no `best` rule.
-        """
-        return self._backend.checkpoints.get(_ref(ref))
-
-    @detached
-    def config(self, ref: Ref) -> Any:
-        """Read the config that a checkpoint was saved under.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-
-        Returns:
-            The config as a Munch, with its secrets as they were given.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-            CorruptError: Its manifest is damaged.
-        """
-        config = reading(self._backend, _ref(ref), lambda stored: stored.manifest.label.config)
-        return configs.as_munch(config)
-
-    @detached
-    def tensors(self, ref: Ref) -> list[records.TensorInfo]:
-        """List a checkpoint's tensors, without reading them.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-
-        Returns:
-            The name, dtype, shape and size of each, in the order of the saved state.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-            CorruptError: Its manifest is damaged.
-        """
-        from tensorkeep.weights.inspection import list_tensors
-
-        return reading(self._backend, _ref(ref), list_tensors)
-
-    @detached
-    def tensor_summary(self, ref: Ref, name: str) -> records.TensorSummary:
-        """Work out the statistics of one stored tensor, in bounded memory.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-            name: The tensor's `name` or `normalized` name, as `tensors` lists them.
-
-        Returns:
-            Its range, mean, spread and histogram, and how many values are not finite.
-
-        Raises:
-            NotFoundError: There is no such checkpoint or tensor.
-            CorruptError: The tensor is damaged.
-        """
-        from tensorkeep.weights.inspection import summarize
-
-        return reading(self._backend, _ref(ref), lambda stored: summarize(stored, name))
-
-    @detached
-    def diff(self, a: Ref, b: Ref, *, key: str | None = None) -> records.Diff:
-        """Compare two checkpoints, which may be of different runs.
-
-        Args:
-            a: The first, as a reference or a `Checkpoint`.
-            b: The second.
-            key: The entry of the states that holds the weights, such as `"ema"`.
-
-        Returns:
-            How far each weight moved from `a` to `b`, and the config keys that differ.
-
-        Raises:
-            NotFoundError: A reference matches no checkpoint, or `key` no entry.
-            CorruptError: One of them is damaged.
-        """
-        from tensorkeep.weights.inspection import diff
-
-        backend, refs = self._backend, (_ref(a), _ref(b))
-        return reading(
-            backend, refs[0], lambda x: reading(backend, refs[1], lambda y: diff(x, y, key))
-        )
-
-    def attachments(self, target: str | RunInfo | Run | None = None) -> list[records.Attachment]:
-        """List the files that `Run.attach_samples` stored.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-
-        Returns:
-            The attachments, each of which `attachment_path` can fetch.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.checkpoints.attachments(_target(target))
-
-    @detached
-    def attachment_path(self, attachment: records.Attachment) -> Path:
-        """Fetch attached samples.
-
-        Args:
-            attachment: One that `attachments` listed.
-
-        Returns:
-            A checked copy in $TENSORKEEP_CACHE, for `tk.Samples` or `tk.Inspector` to open.
-
-        Raises:
-            NotFoundError: This registry has no such attachment.
-            CorruptError: It is damaged.
-        """
-        from tensorkeep.transfer.attachments import local_copy
-
-        ref = f"{attachment.project}/{attachment.run}@id:{attachment.id}"
-        return reading(self._backend, ref, local_copy)
-
-    # Loading
-
-    @postponed()
-    def load(self, ref: Ref, *, device: str | torch.device = "cpu") -> Any:
-        """Read a checkpoint's whole state, as `torch.load` would. No stored code is run.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-            device: Where the tensors go: `"cpu"`, `"cuda"`, `"cuda:1"`, `"mps"` or `"auto"`.
-
-        Returns:
-            The state with the types and names that it was saved with, in which a module or an
-            optimizer is its state dict. A slimmed checkpoint lacks its optimizer's entry.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-            CorruptError: It is damaged.
-            DeviceError: The device cannot be used.
-        """
-        from tensorkeep.weights.devices import pick_device
-        from tensorkeep.weights.load.new_state import load_state
-
-        chosen = pick_device(device)
-        return reading(self._backend, _ref(ref), lambda s: load_state(s, chosen), Until.WAIT)
-
-    @postponed()
-    def weights(
-        self,
-        ref: Ref,
-        *,
-        device: str | torch.device = "cpu",
-        dtype: torch.dtype | str | None = None,
-        key: str | None = None,
-        strip: Iterable[str] = (),
-    ) -> OrderedDict[str, Any]:
-        """Read the model's weights, and nothing else of the checkpoint.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-            device: Where the tensors go: `"cpu"`, `"cuda"`, `"cuda:1"`, `"mps"` or `"auto"`.
-            dtype: What the floating-point tensors are converted to, such as `"bfloat16"`.
-            key: The entry of the state that holds the weights, such as `"ema"` or
-                `"nets/generator"`. By default it is found by its name, or as the only one.
-            strip: More prefixes to take off the names, such as `"model."`.
-
-        Returns:
-            A state dict whose names are free of the prefixes of DDP, `torch.compile` and the like.
-
-        Raises:
-            NotFoundError: No checkpoint matches, or `key` names no state dict.
-            MismatchError: The state holds no weights, or several and `key` must choose.
-            CorruptError: It is damaged.
-            DeviceError: The device cannot be used.
-
-        Example:
-            model.load_state_dict(registry.weights("detector@best", device="cuda"))
-        """
-        from tensorkeep.weights.devices import pick_device
-        from tensorkeep.weights.load.new_state import floating_dtype, load_weights
-
-        prefixes = [strip] if isinstance(strip, str) else list(strip)
-        options = pick_device(device), floating_dtype(dtype), key, prefixes
-        return reading(self._backend, _ref(ref), lambda s: load_weights(s, *options), Until.WAIT)
-
-    @postponed(Until.CTRL_C)
-    def load_into(
-        self,
-        model: torch.nn.Module,
-        ref: Ref,
-        *,
-        strict: bool = True,
-        key: str | None = None,
-        skip: Iterable[str] = (),
-    ) -> records.LoadReport:
-        """Read a checkpoint's weights straight into a model, with no second copy in memory.
-
-        Args:
-            model: It may wear other wrappers than the saved one did. Its tensors keep their device
-                and dtype.
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-            strict: If False, names that only one side has are reported and not refused.
-            key: The entry of the state that holds the weights, such as `"ema"`.
-            skip: Layers or tensors to leave as they are, whatever their shapes.
-
-        Returns:
-            The names that were `missing` from the checkpoint, and those that were `unexpected`.
-
-        Raises:
-            NotFoundError: No checkpoint matches, or `key` names no state dict.
-            MismatchError: Names or shapes differ, all of which are listed; or the state holds
-                several models and `key` must choose. The model is unchanged.
-            CorruptError: The checkpoint is damaged. The model may be partly loaded.
-
-        Example:
-            registry.load_into(model_with_a_new_head, "pretrain@best", skip=["head."])
-        """
-        from tensorkeep.weights.load.into_module import load_into
-        from tensorkeep.weights.names.match import prefixes_to_skip
-
-        options = model, key, strict, prefixes_to_skip(skip)
-        return reading(self._backend, _ref(ref), lambda stored: load_into(stored, *options))
-
-    def lease(self, ref: Ref) -> AbstractContextManager[Checkpoint]:
-        """Keep a checkpoint from being removed or slimmed while a `with` block runs.
-
-        Args:
-            ref: A reference such as `"detector@latest"`, or a `Checkpoint`.
-
-        Returns:
-            A context manager that gives the `Checkpoint`. If the process dies, the lease lapses.
-
-        Raises:
-            NotFoundError: On entering the block, if no checkpoint matches.
-
-        Example:
-            with registry.lease("detector@latest") as checkpoint:
-                registry.load_into(model, checkpoint)
-                registry.record(checkpoint, {"accuracy": evaluate(model)})
-        """
-        return leased(self._backend.holds, _ref(ref))
-
-    # Evaluating and promoting
-
-    def record(self, ref: Ref, metrics: Mapping[str, Any]) -> Checkpoint:
-        """Add results to a checkpoint, where `@best` and policies see them.
-
-        Args:
-            ref: A reference such as `"detector@1200"`, or a `Checkpoint`.
-            metrics: Numbers or one-element tensors, by name. Each replaces one of that name.
-
-        Returns:
-            The checkpoint, with the results among its `metrics`.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-            InvalidInputError: A name or a value cannot be used.
-        """
-        values = as_floats(metrics)
-        return self._backend.checkpoints.record(_ref(ref), values, "record")
-
-    def evaluations(self, ref: Ref) -> list[records.Evaluation]:
-        """List what `record` and `tensorkeep eval` have noted of a checkpoint.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-
-        Returns:
-            Those that are done or failed, oldest first, and then those that are running.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-        """
-        return self._backend.checkpoints.evaluations(_ref(ref))
-
-    def promote(self, ref: Ref, name: str, *, alias: str | None = None) -> records.ModelVersion:
-        """Make a checkpoint a version in MLflow's Model Registry, which also protects it.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-            name: The registered model's name. It is created if it is new.
-            alias: An alias to point at the version, such as `"champion"`.
-
-        Returns:
-            The version, which `"models:/name@alias"` and `"models:/name/number"` now refer to.
-
-        Raises:
-            NotFoundError: No checkpoint outside the trash matches.
-            ConflictError: It was named by its id, and is in the trash.
-            InvalidInputError: The registry has no mirror, or MLflow would refuse the name.
-            UnavailableError: MLflow does not answer.
-        """
-        return self._backend.checkpoints.promote(_ref(ref), name, alias)
-
-    def sync(self, *, forget: bool = False) -> records.SyncReport:
-        """Send MLflow all that it has not heard yet. Runs do so by themselves while it is up.
-
-        Args:
-            forget: First give up what MLflow has lost, which then protects no checkpoint.
-
-        Returns:
-            How many messages were sent, and how many are left.
-
-        Raises:
-            UnavailableError: MLflow does not answer. Nothing is lost.
-        """
-        return self._backend.upkeep.sync(forget)
-
-    # Retention
-
-    def policies(self, target: str | RunInfo | Run | None = None) -> dict[str, Keep]:
-        """Read the stored policies. A run follows its own, else its project's.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-
-        Returns:
-            Those that bear on the target, by `"project/run"` or `"project/"`.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        found = self._backend.retention.policies(_target(target))
-        return {name: from_rules(rules) for name, rules in found.items()}
-
-    def set_policy(self, target: str | RunInfo | Run, keep: Keep | None) -> None:
-        """Store a policy. It removes nothing until the next save, `prune` or scheduled pass.
-
-        Args:
-            target: A run, or `"project/"` for each of its runs that has no policy of its own.
-            keep: The policy, or None to clear it.
-
-        Raises:
-            NotFoundError: There is no such run.
-
-        Example:
-            registry.set_policy("vision/", tk.Keep(last=3, best="val_loss:min"))
-        """
-        check_keep(keep)
-        self._backend.retention.set_policy(parse_target(_name(target)), keep)
-
-    def explain(self, target: str | RunInfo | Run | None = None) -> records.Plan:
-        """Say why each checkpoint is kept, and what the stored policies would remove.
-
-        Unlike `prune(dry_run=True)`, this goes by what MLflow said last and never waits for it.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-
-        Returns:
-            The plan, with reasons for each checkpoint.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.retention.explain(_target(target))
-
-    def prune(
-        self,
-        target: str | RunInfo | Run | None = None,
-        *,
-        keep: Keep | None = None,
-        dry_run: bool = False,
-    ) -> records.Plan:
-        """Move what the policies do not keep to the trash, where it stays for 24 hours.
-
-        A checkpoint that is pinned, leased, registered in MLflow or awaited by a watcher stays.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-            keep: A policy for this call only, in place of the stored ones.
-            dry_run: Change nothing, and return what would be done.
-
-        Returns:
-            What was kept, removed and slimmed, with the reasons.
-
-        Raises:
-            NotFoundError: There is no such run.
-
-        Example:
-            for each in registry.prune("detector", keep=tk.Keep(last=2), dry_run=True).removed:
-                print(each.checkpoint, each.reasons)
-        """
-        check_keep(keep)
-        return self._backend.retention.prune(_target(target), keep, dry_run)
-
-    def pin(self, ref: Ref) -> Checkpoint:
-        """Keep a checkpoint until it is unpinned, whatever the policy says.
-
-        Args:
-            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
-
-        Returns:
-            The checkpoint, pinned.
-
-        Raises:
-            NotFoundError: No checkpoint outside the trash matches.
-            ConflictError: It was named by its id, and is in the trash.
-        """
-        return self._backend.retention.set_pinned(_ref(ref), True)
-
-    def unpin(self, ref: Ref) -> Checkpoint:
-        """Leave a checkpoint to the policy again, whose next pruning may remove it.
-
-        Args:
-            ref: A reference such as `"detector@1200"`, or a `Checkpoint`.
-
-        Returns:
-            The checkpoint, no longer pinned.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-        """
-        return self._backend.retention.set_pinned(_ref(ref), False)
-
-    def remove(self, ref: Ref) -> Checkpoint:
-        """Move a checkpoint to the trash, from which `undelete` brings it back for 24 hours.
-
-        Args:
-            ref: A reference such as `"detector@1200"`, or a `Checkpoint`.
-
-        Returns:
-            The checkpoint, now `trashed`.
-
-        Raises:
-            NotFoundError: No checkpoint matches.
-            ConflictError: It is pinned, leased, registered in MLflow or awaited by a watcher.
-        """
-        return self._backend.retention.remove(_ref(ref))
-
-    def undelete(self, ref: Ref) -> Checkpoint:
-        """Take a checkpoint, or its optimizer state, back from the trash.
-
-        Pin it or change the policy too, or the next pruning may remove it again.
-
-        Args:
-            ref: A reference by step or id, or a `Checkpoint`. A run alone means what it lost last.
-
-        Returns:
-            The checkpoint, as it is now.
-
-        Raises:
-            NotFoundError: The trash holds nothing of it.
-        """
-        return self._backend.retention.undelete(_ref(ref))
-
-    def trash(self, target: str | RunInfo | Run | None = None) -> list[records.Trashed]:
-        """List what `undelete` can still bring back.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-
-        Returns:
-            Removed checkpoints and slimmed optimizer states, in the order of their removal.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.retention.trash(_target(target))
-
-    def audit(
-        self, target: str | RunInfo | Run | None = None, *, limit: int = 1000
-    ) -> list[records.Event]:
-        """Read who removed, slimmed or pinned what, or changed a policy; and when, and why.
-
-        Args:
-            target: A run, or `"project/"`. By default the whole registry.
-            limit: How many of the latest events to return.
-
-        Returns:
-            The events, oldest first.
-
-        Raises:
-            NotFoundError: There is no such run.
-        """
-        return self._backend.retention.audit(_target(target), max(limit, 0))
-
-    # Maintenance
-
-    def usage(self) -> list[records.Usage]:
-        """Measure the space that checkpoints take.
-
-        Returns:
-            A row for the whole registry first, then each project followed by its runs.
-        """
-        return self._backend.upkeep.usage()
-
-    def status(self) -> records.Status:
-        """See how the registry's upkeep stands.
-
-        Returns:
-            The last scheduled pass, MLflow's backlog, and the runs whose retention is off.
-        """
-        return self._backend.upkeep.status()
-
-    def gc(self, *, empty_trash: bool = False) -> records.GcReport:
-        """Free what has had its time in the trash, and what killed jobs left.
-
-        It is safe beside running jobs.
-
-        Args:
-            empty_trash: Free all of the trash now. That cannot be undone.
-
-        Returns:
-            What was freed, and any files in the store that the catalog does not know.
-
-        Raises:
-            ConflictError: The catalog and the store disagree, so nothing was deleted.
-        """
-        return self._backend.upkeep.gc(empty_trash)
-
-    def compact(self) -> records.CompactReport:
-        """Store older checkpoints as lossless differences from later ones.
-
-        They then take less space, and longer to load. It is safe beside running jobs.
-
-        Returns:
-            How many tensors were stored anew, and the bytes that this freed.
-
-        Raises:
-            ConflictError: The catalog and the store disagree, so nothing was changed.
-        """
-        return self._backend.upkeep.compact()
-
-    @postponed()
-    def verify(self, *, progress: Callable[[int, int], None] | None = None) -> records.VerifyReport:
-        """Read every stored byte and check it.
-
-        Args:
-            progress: Called now and then with the bytes done and the bytes in all.
-
-        Returns:
-            A report, which is `ok` or names each damaged checkpoint. Damage is not raised.
-        """
-        return aside_with_progress(self._backend.upkeep.verify, progress)
-
-    def rebuild(self) -> records.RebuildReport:
-        """Recover from the store a catalog that was lost, or restored from an old backup.
-
-        Retention is then off for each run until `set_policy` turns it on.
-
-        Returns:
-            What the catalog holds now, and the kinds of facts that only the lost one held.
-
-        Raises:
-            NotFoundError: There is no store to rebuild from.
-            ConflictError: The store is another registry's, or it changed meanwhile.
-        """
-        return self._backend.upkeep.rebuild()
-
-    # Moving
+        return Run(start(self._backend, *options, stop_on, distributed, tags=tags))
 
     @detached
     def import_path(
@@ -887,7 +209,7 @@ class Registry:
         """
         from tensorkeep.transfer.exporter import export
 
-        return export(self._backend, _ref(ref), Path(path), key)
+        return export(self._backend, ref_of(ref), Path(path), key)
 
     @detached
     def average(
@@ -924,7 +246,7 @@ class Registry:
         from tensorkeep.transfer.average import average
 
         listed = [refs] if isinstance(refs, str | Checkpoint) else refs
-        return average(self._backend, [_ref(ref) for ref in listed], _run(run), weights, key)
+        return average(self._backend, [ref_of(ref) for ref in listed], run_of(run), weights, key)
 
     @postponed()
     def copy(
@@ -962,7 +284,7 @@ class Registry:
         from tensorkeep.transfer.copy import copy
         from tensorkeep.transfer.tally import Tally
 
-        what: Any = target.ref if isinstance(target, Checkpoint) else target and _name(target)
+        what: Any = target.ref if isinstance(target, Checkpoint) else target and name_of(target)
         ends = self._backend, what, backend_of(destination(self, to))
 
         def work(report: Callable[[int, int], None] | None) -> records.CopyReport:

@@ -7,10 +7,11 @@ one. A change brings its own side effects: the audit entry, waking the mirror, r
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tensorkeep import portable, records
+from tensorkeep.annotations import Changes
 from tensorkeep.metrics.chunks import Chunk
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import Target
@@ -41,6 +42,7 @@ class StartRequest:
     environment: dict[str, Any]
     mlflow_run: tuple[str, str] | None
     """The tracking URI and id of the caller's own MLflow run, which is then used."""
+    tags: Changes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class RunHandle:
     """Where its points go at first. A segment has what was logged since one start or restore."""
     overwrote: bool = False
     """Whether it continues, under another config, a run that has checkpoints."""
+    key: str = ""
+    """Its `RunInfo.id`."""
 
     def label(self, step: int | None, metrics: dict[str, float], file: str | None = None) -> Label:
         run = self.target.run or ""
@@ -68,6 +72,21 @@ class Runs(Protocol):
 
     def find(self, target: Target | None) -> list[records.RunInfo]:
         """Oldest first, with the secrets in their configs hidden."""
+
+    def search(
+        self, project: Target | None, where: str | None, sort: str | None
+    ) -> list[records.RunInfo]:
+        """Like `find`, but an unknown project, key or metric raises NotFoundError."""
+
+    def check_project(self, project: str) -> None:
+        """Raise NotFoundError, with the nearest names, unless it has a run."""
+
+    def name_of(self, key: str) -> Target | None:
+        """What the run with this `RunInfo.id` is called now."""
+
+    def annotate(self, run: Target, changes: Changes) -> records.RunInfo: ...
+
+    def rename(self, run: Target, new: Target) -> records.RunInfo: ...
 
     def attempts(self, run: Target) -> list[records.Attempt]: ...
 
@@ -106,7 +125,7 @@ class Checkpoints(Protocol):
     """What the catalog says of checkpoints, and the results and names that they are given."""
 
     def find(self, run: Target) -> list[Checkpoint]:
-        """Oldest first, without the trash."""
+        """Of a run or of a project's runs, oldest first within each, without the trash."""
 
     def get(self, ref: str) -> Checkpoint: ...
 
@@ -201,6 +220,13 @@ class Retention(Protocol):
 
     def trash(self, target: Target | None) -> list[records.Trashed]: ...
 
+    def remove_run(self, run: Target, dry_run: bool) -> records.TrashedRun:
+        """One that is in the trash already is left as it is."""
+
+    def undelete_run(self, run: Target) -> records.RunInfo: ...
+
+    def trashed_runs(self, target: Target | None) -> list[records.TrashedRun]: ...
+
     def audit(self, target: Target | None, limit: int) -> list[records.Event]: ...
 
 
@@ -209,6 +235,9 @@ class Copies(Protocol):
 
     def terms(self) -> portable.Terms:
         """Raises NotFoundError if there is no registry."""
+
+    def locate(self, run: Target, ids: Sequence[str]) -> portable.Whereabouts:
+        """Look for another registry's run, by the keys of its attempts and its checkpoints' ids."""
 
     def inventory(self, run: Target) -> portable.Inventory: ...
 

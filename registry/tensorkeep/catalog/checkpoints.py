@@ -1,11 +1,11 @@
 """Checkpoints and attachments, and the blobs that each refers to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import marks
+from tensorkeep.catalog import marks, messages, scores
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.runs import within
 from tensorkeep.catalog.tables import attempts, checkpoints, refs, runs
@@ -60,7 +60,7 @@ def _row(fields: Any) -> Row:
 
 
 def by_ids(tx: Tx, ids: Iterable[str]) -> dict[str, Row]:
-    """The rows with these ids, including those in the trash and attached samples."""
+    """The rows with these ids, including attachments and those in the trash."""
     return {row.id: _row(row) for row in tx.among(_ROWS, _c.id, ids)}
 
 
@@ -68,10 +68,22 @@ def by_id(tx: Tx, checkpoint_id: str) -> Row | None:
     return by_ids(tx, [checkpoint_id]).get(checkpoint_id)
 
 
-def live(tx: Tx, target: Target | None) -> list[Row]:
+def live(tx: Tx, target: Target | None, run_ids: Iterable[int] | None = None) -> list[Row]:
     """The checkpoints outside the trash, oldest first within each run."""
-    query = _ROWS.where(within(target), _IS_CHECKPOINT, ~_c.trashed)
-    return [_row(row) for row in tx.rows(query.order_by(_c.run_id, *_ORDER))]
+    query = _ROWS.where(within(target), _IS_CHECKPOINT, ~_c.trashed).order_by(_c.run_id, *_ORDER)
+    return [_row(row) for row in tx.among(query, _c.run_id, run_ids)]
+
+
+def runs_holding_any(tx: Tx, target: Target) -> set[int]:
+    """The ids of the runs that have a checkpoint outside the trash."""
+    holds = sa.exists().where(_c.run_id == runs.c.id, _IS_CHECKPOINT, ~_c.trashed)
+    return set(tx.scalars(sa.select(runs.c.id).where(within(target), holds)))
+
+
+def steps(tx: Tx, run: Target) -> dict[str, int]:
+    """The steps of the run's checkpoints outside the trash, by id."""
+    query = sa.select(_c.id, _c.step).join(runs).where(within(run), _IS_CHECKPOINT, ~_c.trashed)
+    return {id_: step for id_, step in tx.rows(query)}  # noqa: C416
 
 
 def newest(tx: Tx, run_id: int, step: int | None = None) -> Checkpoint | None:
@@ -95,7 +107,7 @@ def origins(tx: Tx, run_id: int) -> dict[str, dict[str, Any]]:
 
 
 def all_ids(tx: Tx) -> dict[str, str | None]:
-    """Every row's id, with the file name of those that are attached samples."""
+    """Every row's id, with the file name of those that are attachments."""
     return {row.id: row.file for row in tx.rows(sa.select(_c.id, _c.file))}
 
 
@@ -120,12 +132,16 @@ def _next_rank(tx: Tx, run_id: int) -> int:
 def add(tx: Tx, manifest: Manifest, run_id: int, rank: int | None = None) -> None:
     """Commit a manifest whose blobs all have rows."""
     rank = rank or _next_rank(tx, run_id)
-    insert(tx, manifest, run_id, rank, tx.advance())
+    insert(tx, manifest, run_id, rank, tx.advance(), logged=manifest.label.origin is None)
     refer(tx, manifest)
     marks.add(tx, [manifest.id], f"{marks.SAVED}-{rank}")
 
 
-def insert(tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int) -> None:
+def insert(
+    tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int, *, logged: bool
+) -> None:
+    """`logged` says that its metrics are among the run's points too."""
+    scores.put(tx, run_id, manifest.id, manifest.label.metrics, manifest.created, result=not logged)
     optimizer = [blob.size for blob in manifest.blobs if blob.optimizer]
     tx.execute(
         checkpoints.insert().values(
@@ -159,6 +175,13 @@ def refer(tx: Tx, manifest: Manifest) -> None:
         for blob_id in {blob.id for blob in manifest.blobs}
     ]
     tx.many(refs.insert(), rows)
+
+
+def add_results(tx: Tx, row: Row, metrics: Mapping[str, float]) -> None:
+    saved = row.checkpoint
+    update(tx, [saved.id], metrics=saved.metrics | dict(metrics))
+    scores.put(tx, row.run_id, saved.id, metrics, tx.now, result=True)
+    messages.leave(tx, row.run_id, "recorded", saved.id, step=saved.step, metrics=dict(metrics))
 
 
 def update(tx: Tx, ids: Iterable[str], **values: Any) -> None:

@@ -18,13 +18,15 @@ from tensorkeep.catalog import (
     messages,
     points,
     policies,
+    run_records,
     runs,
+    scores,
     tables,
 )
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
 from tensorkeep.catalog.tables import attempts, evaluations, segments
-from tensorkeep.errors import ConflictError, InvalidInputError
+from tensorkeep.errors import ConflictError, InvalidInputError, NotFoundError
 from tensorkeep.metrics.chunks import Chunk
 from tensorkeep.portable import (
     PortableAttempt,
@@ -40,8 +42,10 @@ from tensorkeep.store.manifest import Manifest
 
 def merge_run(tx: Tx, name: Target, copy: PortableRun, source: str, related: bool) -> None:
     """Create the run or bring it up to date. It counts as running until `end_run`."""
-    found = runs.find(tx, name)
-    run = found[0] if found else runs.create(tx, name, copy.config, copy.created)
+    found = runs.named(tx, name)
+    if not found and inventory.locate(tx, name, [each.key for each in copy.attempts]).name:
+        raise NotFoundError(f"{name} has another name in the target now. Copy it again.")
+    run = runs.check_writable(found or runs.create(tx, name, copy.config, copy.created))
     own = inventory.attempts(tx, run.id)
     new = _new_attempts(run, own, copy.attempts, source, related)
     if new:
@@ -53,6 +57,7 @@ def merge_run(tx: Tx, name: Target, copy: PortableRun, source: str, related: boo
             update = attempts.update().where(attempts.c.run_id == run.id, unset)
             tx.execute(update.values(restored_step=attempt.restored_step))
     _merge_segments(tx, run.id, copy, resumed=bool(new))
+    run_records.merge(tx, run, copy.annotations, "copied: ")
     # A clock that is ahead must not keep the run from ever being idle.
     runs.update(tx, run.id, updated=max(min(copy.updated, tx.now), run.updated if found else 0))
     if not new and own[-1].key != copy.attempts[-1].key:
@@ -121,10 +126,15 @@ def _merge_segments(tx: Tx, run_id: int, copy: PortableRun, *, resumed: bool) ->
     first = keys.index(last) + 1 if last in keys else 0 if resumed or not ids else len(keys)
     for place, segment in enumerate(copy.segments):
         if segment.key not in ids and place >= first:
-            tx.execute(segments.insert().values(**asdict(segment), run_id=run_id))
+            changed = tx.execute(segments.insert().values(**asdict(segment), run_id=run_id))
         elif segment.key in ids and segment.rewound_to is not None:
-            update = segments.update().where(segments.c.id == ids[segment.key])
-            tx.execute(update.values(rewound_to=segment.rewound_to))
+            unset = segments.c.id == ids[segment.key], segments.c.rewound_to.is_(None)
+            update = segments.update().where(*unset).values(rewound_to=segment.rewound_to)
+            changed = tx.execute(update)
+        else:
+            continue
+        if changed and segment.rewound_to is not None:
+            points.tangle(tx, run_id)
 
 
 def _follows(tx: Tx, run: RunRow, copy: PortableRun) -> bool:
@@ -161,7 +171,11 @@ def merge_chunks(tx: Tx, run: RunRow, chunks: Sequence[PortableChunk]) -> None:
 def add_checkpoint(tx: Tx, run: RunRow, copy: PortableCheckpoint, manifest: Manifest) -> None:
     """Commit a manifest whose blobs have rows: all of them, but for the optimizer's if slimmed."""
     slimmed = copy.slimmed and any(blob.optimizer for blob in manifest.blobs)
-    checkpoints.insert(tx, manifest, run.id, copy.rank, tx.advance())
+    logged = manifest.label.origin is None and bool(points.segment_ids(tx, run.id))
+    checkpoints.insert(tx, manifest, run.id, copy.rank, tx.advance(), logged=logged)
+    for result in copy.results:
+        latest = {name: x for name, x in copy.metrics.items() if name in result.metrics}
+        scores.put(tx, run.id, copy.id, latest, result.time, result=True)
     checkpoints.refer(tx, replace(manifest, blobs=manifest.held(slimmed)))
     checkpoints.update(tx, [copy.id], metrics=copy.metrics, slimmed=slimmed)
     marks.add(tx, [copy.id], f"{marks.SAVED}-{copy.rank}")
@@ -183,8 +197,7 @@ def merge_checkpoint(tx: Tx, run: RunRow, copy: PortableCheckpoint) -> None:
     _merge_pin(tx, row, copy)
     news = {name: copy.metrics.get(name) for r in copy.results for name in _merge(tx, copy.id, r)}
     if metrics := {name: value for name, value in news.items() if value is not None}:
-        checkpoints.update(tx, [copy.id], metrics=row.checkpoint.metrics | metrics)
-        messages.leave(tx, run.id, "recorded", copy.id, step=row.checkpoint.step, metrics=metrics)
+        checkpoints.add_results(tx, row, metrics)
 
 
 def _merge_pin(tx: Tx, row: checkpoints.Row, copy: PortableCheckpoint) -> None:

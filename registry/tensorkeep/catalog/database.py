@@ -101,7 +101,7 @@ class Tx:
         """All result rows. `parameters` let a statement be built once, which is the slow part."""
         return self.connection.execute(statement, parameters).all()
 
-    def among(self, query: Any, column: sa.Column[str], ids: Iterable[str] | None) -> Iterator[Any]:
+    def among(self, query: Any, column: sa.Column[T], ids: Iterable[T] | None) -> Iterator[Any]:
         """The query's rows whose `column` is one of any number of `ids`; all rows for None."""
         if ids is None:
             yield from self.rows(query)

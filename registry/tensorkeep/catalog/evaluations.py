@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import checkpoints, holds, messages, tables
+from tensorkeep.catalog import checkpoints, holds, tables
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import evaluations
 from tensorkeep.records import Evaluation, moment
@@ -31,8 +31,7 @@ def record(
     insert = evaluations.insert().values(checkpoint_id=saved.id, name=name, time=tx.now)
     tx.execute(insert.values(**merged, error=error, copied=before.copied if before else None))
     if metrics:
-        checkpoints.update(tx, [saved.id], metrics=saved.metrics | dict(metrics))
-        messages.leave(tx, row.run_id, "recorded", saved.id, step=saved.step, metrics=dict(metrics))
+        checkpoints.add_results(tx, row, metrics)
 
 
 def of(tx: Tx, checkpoint_id: str) -> list[Evaluation]:

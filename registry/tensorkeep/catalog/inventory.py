@@ -1,15 +1,16 @@
 """Reading a run as portable values, for a copy to compare."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
 from tensorkeep import portable
-from tensorkeep.catalog import policies, tables
+from tensorkeep.catalog import marks, policies, runs, tables
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
 from tensorkeep.catalog.tables import checkpoints, chunks, segments
+from tensorkeep.refs import Target
 
 
 def of(tx: Tx, run: RunRow) -> portable.Inventory:
@@ -32,8 +33,19 @@ def of(tx: Tx, run: RunRow) -> portable.Inventory:
         policy=rules.rules if rules and rules.target == str(run.target) else None,
         policy_set=policies.last_set(tx, run.target),
         retention=run.retention,
+        annotations=row.annotations or {},
     )
     return portable.Inventory(outline, _checkpoints(tx, run.id), _extents(tx, run.id))
+
+
+def locate(tx: Tx, name: Target, ids: Sequence[str]) -> portable.Whereabouts:
+    """Find a run by the keys of its attempts, or after a rebuild by the ids of its checkpoints."""
+    a, c = tables.attempts.c, checkpoints.c
+    found = [*tx.among(sa.select(a.run_id), a.key, ids), *tx.among(sa.select(c.run_id), c.id, ids)]
+    candidates = [runs.by_id(tx, run_id) for (run_id,) in dict.fromkeys(found)]
+    if run := min(candidates, key=lambda each: each.target != name, default=None):
+        return portable.Whereabouts(str(run.target), run.removed is not None)
+    return portable.Whereabouts(None, bool(marks.freed(tx, map(marks.of_attempt, ids))))
 
 
 def attempts(tx: Tx, run_id: int) -> list[portable.PortableAttempt]:

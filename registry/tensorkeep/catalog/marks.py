@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
+from blake3 import blake3
 
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.tables import marks, tombstones
@@ -14,8 +15,12 @@ TRASHED, SLIMMED, UNDELETED = "trashed", "slimmed", "undeleted"
 PINNED, UNPINNED = "pinned", "unpinned"
 SHED = "shed"
 """The optimizer state is gone for good."""
+RETURNED = "returned"
+"""It came back from the trash with its run. An optimizer state that lay there stays there."""
 FREED = "freed"
-"""The tombstone. It replaces a freed checkpoint's other marks, and stays for good."""
+"""The tombstone. It replaces the other marks of what was freed, until it is folded into a list."""
+RUN = "run"
+"""The one mark that is not empty: under a run's key, it holds the run's record."""
 
 _MARKS = sa.select(marks.c.checkpoint_id, marks.c.generation, marks.c.event)
 _IS_MARKER = marks.c.event.startswith(SAVED)
@@ -39,7 +44,13 @@ def owe_manifest(tx: Tx, checkpoint_id: str, manifest: bytes) -> None:
     tx.execute(marker.values(manifest=manifest))
 
 
+def add_record(tx: Tx, key: str, record: bytes) -> None:
+    row = {"checkpoint_id": key, "generation": tx.advance(), "event": RUN, "manifest": record}
+    tx.execute(marks.insert().values(**row, written=False))
+
+
 def owed_manifests(tx: Tx) -> dict[str, bytes]:
+    """By a checkpoint's id; and by a run's key, the records that are owed."""
     return {row.checkpoint_id: row.manifest for row in tx.rows(_OWED)}
 
 
@@ -71,14 +82,38 @@ def set_written(tx: Tx, written: Collection[Mark]) -> None:
     tx.many(marks.update().where(*which).values(written=True, manifest=None), rows)
 
 
-def note_freed(tx: Tx, checkpoint_ids: Iterable[str]) -> None:
-    rows = [{"id": each} for each in checkpoint_ids]
+def of_attempt(key: str) -> str:
+    """The id of an attempt's tombstone. A copy may bring any key, even a checkpoint's id."""
+    return blake3(f"attempt {key}".encode()).hexdigest(10)
+
+
+def bury(tx: Tx, ids: Collection[str]) -> list[str]:
+    """Replace the marks of these ids by tombstones. Returns the names of the marks replaced."""
+    replaced = [mark.name for mark in take(tx, ids) if mark.event != FREED]
+    add(tx, ids, FREED)
+    note_freed(tx, ids, tx.advanced)
+    return replaced
+
+
+def note_freed(tx: Tx, ids: Iterable[str], generation: int | None = None) -> None:
+    rows = [{"id": each, "generation": generation} for each in ids]
     tx.many(tx.upsert(tombstones).on_conflict_do_nothing(), rows)
+
+
+def loose_tombstones(tx: Tx) -> list[Mark]:
+    """Those that are known to be a file each."""
+    rows = tx.rows(sa.select(tombstones).where(tombstones.c.generation >= 0))
+    return [Mark(row.id, row.generation, FREED) for row in rows]
+
+
+def note_folded(tx: Tx, ids: Iterable[str]) -> None:
+    for batch in batches(ids):
+        tx.execute(tombstones.update().where(tombstones.c.id.in_(batch)).values(generation=None))
 
 
 def freed(tx: Tx, checkpoint_ids: Iterable[str]) -> set[str]:
     """Those of the checkpoints that are gone for good."""
-    return {row.id for row in tx.among(sa.select(tombstones), tombstones.c.id, checkpoint_ids)}
+    return {row.id for row in tx.among(sa.select(tombstones.c.id), tombstones.c.id, checkpoint_ids)}
 
 
 def take(tx: Tx, checkpoint_ids: Iterable[str]) -> list[Mark]:

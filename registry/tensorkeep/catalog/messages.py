@@ -12,7 +12,18 @@ import sqlalchemy as sa
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.tables import attempts, checkpoints, outbox
 
-Kind = Literal["started", "checkpoint", "recorded", "freed", "ended"]
+Kind = Literal[
+    "started",
+    "checkpoint",
+    "recorded",
+    "freed",
+    "ended",
+    "described",
+    "removed",
+    "undeleted",
+    "gone",
+]
+"""`described` is a change of name, tags or note. `gone` is all that a freed run leaves."""
 
 
 def leave(

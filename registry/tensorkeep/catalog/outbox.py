@@ -168,6 +168,28 @@ def set_mlflow_run(tx: Tx, run_id: int, value: MlflowRun) -> None:
     runs.update(tx, run_id, mlflow_run_id=value.id, mlflow_state=state)
 
 
+def take_leave(tx: Tx, run_id: int) -> None:
+    """Replace the messages of a run that is being freed by one, if MLflow knows of the run."""
+    theirs = outbox.c.run_id == run_id
+    freed = tx.scalars(sa.select(outbox.c.payload).where(theirs, outbox.c.kind == "freed"))
+    tx.execute(outbox.delete().where(theirs))
+    report_gone(tx, run_id, mlflow_run(tx, run_id), [each["model_id"] for each in freed])
+
+
+def report_gone(tx: Tx, run_id: int, run: MlflowRun, models: Collection[str] = ()) -> None:
+    if run.id:
+        messages.leave(tx, run_id, "gone", run=run._asdict(), models=list(models))
+
+
+def is_anothers(tx: Tx, mlflow_run_id: str, run_id: int) -> bool:
+    """Whether that MLflow run mirrors another run, or one that was freed a moment ago."""
+    c = tables.runs.c
+    if tx.first(sa.select(c.id).where(c.mlflow_run_id == mlflow_run_id, c.id != run_id)):
+        return True
+    gone = tx.scalars(sa.select(outbox.c.payload).where(outbox.c.kind == "gone"))
+    return any(each["run"]["id"] == mlflow_run_id for each in gone)
+
+
 def add_registry(tx: Tx, run_id: int, uri: str) -> None:
     """Note a separate Model Registry on the run. Call it inside the gate."""
     before = mlflow_run(tx, run_id)
@@ -178,10 +200,13 @@ def add_registry(tx: Tx, run_id: int, uri: str) -> None:
 
 def destination(tx: Tx, run_id: int) -> str | None:
     """The MLflow that the run's backlog goes to; None for the main one."""
-    starts = (outbox.c.run_id == run_id, outbox.c.kind == "started")
-    payloads = tx.scalars(sa.select(outbox.c.payload).where(*starts).order_by(outbox.c.id))
-    active = [payload["active"] for payload in payloads if payload["active"]]
-    return str(active[-1][0]) if active else mlflow_run(tx, run_id).uri
+    theirs = (outbox.c.run_id == run_id, outbox.c.kind.in_(["started", "gone"]))
+    for payload in tx.scalars(sa.select(outbox.c.payload).where(*theirs).order_by(-outbox.c.id)):
+        if "run" in payload:
+            return MlflowRun(**payload["run"]).uri
+        if payload["active"]:
+            return str(payload["active"][0])
+    return mlflow_run(tx, run_id).uri
 
 
 def mlflow_checkpoints(tx: Tx, checkpoint_ids: Collection[str]) -> dict[str, MlflowCheckpoint]:
@@ -204,7 +229,7 @@ def forget_versions(tx: Tx) -> None:
 
 def end_lost_runs(tx: Tx) -> None:
     """Leave an "ended" message for each killed run, which MLflow would show as running."""
-    query = sa.select(tables.runs.c.id).where(tables.runs.c.status == "running")
+    query = sa.select(tables.runs.c.id).where(tables.runs.c.status == "running", runs.OUTSIDE_TRASH)
     for run_id in tx.scalars(query):
         run = runs.by_id(tx, run_id)
         if run.status == "lost":

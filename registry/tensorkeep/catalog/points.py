@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.runs import GoneError
 from tensorkeep.catalog.tables import chunks, runs, segments, series
 from tensorkeep.metrics.chunks import POINT, Chunk, Segment
 from tensorkeep.records import Checkpoint
@@ -25,9 +27,10 @@ def segment_ids(tx: Tx, run_id: int) -> set[int]:
 
 def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
     """Store chunks that a training has logged. Safe to repeat."""
+    if not tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now)):
+        raise GoneError
     _note_rewinds(tx, run_id, written)
     store(tx, run_id, written)
-    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now))
 
 
 def store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
@@ -49,7 +52,41 @@ def store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
         index_elements=chunks.primary_key, set_=grown, where=longer
     )
     tx.many(update, rows)
+    tangled = _tangled(tx, run_id, written)
     _summarize(tx, run_id, written)
+    for batch in batches(tangled):
+        tangle(tx, run_id, series.c.metric.in_(batch))
+
+
+def tangle(tx: Tx, run_id: int, *which: sa.ColumnElement[bool]) -> None:
+    """Note that points may have left the lines of the run's metrics."""
+    stale = sa.or_(~series.c.tangled, series.c.line.is_not(None))
+    theirs = series.update().where(series.c.run_id == run_id, stale, *which)
+    tx.execute(theirs.values(tangled=True, line=None))
+
+
+def _tangled(tx: Tx, run_id: int, written: Sequence[Chunk]) -> set[str]:
+    """The metrics whose lines these chunks may not simply extend."""
+    rewound = sa.select(segments.c.id).where(
+        segments.c.run_id == run_id, segments.c.rewound_to.is_not(None)
+    )
+    if tx.first(rewound.limit(1)):
+        return {chunk.metric for chunk in written}
+    s = series.c
+    query = sa.select(s.metric, s.tangled, s.segment_id, s.last_chunk, s.last_step)
+    rows = tx.rows(query.where(s.run_id == run_id))
+    ends = {row[0]: (row[2:4], row[4]) for row in rows}
+    found = {row[0] for row in rows if row[1]} & {chunk.metric for chunk in written}
+    for chunk in written:
+        steps = [step for step, _, _ in POINT.iter_unpack(chunk.points)]
+        place = chunk.segment, chunk.number
+        before, last_step = ends.get(chunk.metric, (place, 0))
+        # A chunk that has grown comes again whole, and its start was looked at before.
+        follows = before == place or (before < place and last_step < steps[0])
+        if not follows or any(a >= b for a, b in pairwise(steps)):
+            found.add(chunk.metric)
+        ends[chunk.metric] = place, steps[-1]
+    return found
 
 
 def _note_rewinds(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
@@ -63,7 +100,8 @@ def _note_rewinds(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
         if before and before.segment_id < chunk.segment and step < before.last_step:
             unset = sa.and_(segments.c.id == chunk.segment, segments.c.rewound_to.is_(None))
             to = sa.func.coalesce(segments.c.restored_step, step)
-            tx.execute(segments.update().where(unset).values(rewound_to=to))
+            if tx.execute(segments.update().where(unset).values(rewound_to=to)):
+                tangle(tx, run_id)
 
 
 def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
@@ -78,7 +116,9 @@ def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
             "run_id": run_id,
             "metric": chunk.metric,
             "segment_id": chunk.segment,
+            "last_chunk": chunk.number,
             "last_step": points[-1][0],
+            "tangled": False,
             "last": repr(points[-1][1]),
             "lowest": min(finite, default=None),
             "highest": max(finite, default=None),
@@ -86,7 +126,7 @@ def _summarize(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
     insert = tx.upsert(series)
     new, old = insert.excluded, series.c
     changes = {
-        **{name: new[name] for name in ("segment_id", "last_step", "last")},
+        **{name: new[name] for name in ("segment_id", "last_chunk", "last_step", "last")},
         "lowest": sa.case(
             (new.lowest < old.lowest, new.lowest), else_=sa.func.coalesce(old.lowest, new.lowest)
         ),

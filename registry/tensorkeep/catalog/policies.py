@@ -33,10 +33,20 @@ def put(tx: Tx, target: Target, rules: dict[str, Any] | None, *, copied: bool = 
     audit.add(tx, "policy", target, (_COPIED if copied else "") + (summary or "cleared"))
 
 
+def move(tx: Tx, run: Target, to: Target | None) -> None:
+    """Have a run's own policy follow it to a new name; or, with None, go with it."""
+    theirs = policies.c.target == str(run)
+    tx.execute(
+        policies.update().where(theirs).values(target=str(to))
+        if to
+        else policies.delete().where(theirs)
+    )
+
+
 def last_set(tx: Tx, target: Target) -> float | None:
     """When someone last set or cleared the target's policy here. A copy does not count."""
     e = events.c
-    theirs = e.target == str(target), e.action == "policy", ~e.reason.startswith(_COPIED)
+    theirs = audit.about(target), e.action == "policy", ~e.reason.startswith(_COPIED)
     time: float | None = tx.scalar(sa.select(sa.func.max(e.time)).where(*theirs))
     return time
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorkeep.catalog import messages, tables
+from tensorkeep.catalog import messages, scores, tables
 from tensorkeep.catalog.database import Tx, batches
 
 
@@ -23,5 +23,6 @@ def clear(tx: Tx, vanished: Iterable[str], *, own: bool) -> None:
     for batch in batches(vanished):
         if own:
             messages.checkpoints_freed(tx, batch)
+        scores.release(tx, batch)
         tx.execute(tables.evaluations.delete().where(tables.evaluations.c.checkpoint_id.in_(batch)))
         tx.execute(tables.checkpoints.delete().where(tables.checkpoints.c.id.in_(batch)))

@@ -1,26 +1,25 @@
 """Runs: their names, their owners and their attempts."""
 
 import itertools
+import shlex
 import socket
-from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.liveness import is_live, term
-from tensorkeep.catalog.tables import attempts, checkpoints, runs, series, tokens
+from tensorkeep.catalog.tables import attempts, events, registry, runs, tokens
 from tensorkeep.errors import ConflictError, NotFoundError
-from tensorkeep.records import Attempt, RunInfo, RunStatus, moment
-from tensorkeep.refs import Target
+from tensorkeep.records import Attempt, RunStatus, moment
+from tensorkeep.refs import DEFAULT_PROJECT, Target, nearest
 
 
-@dataclass(frozen=True)
-class RunRow:
+class RunRow(NamedTuple):
     id: int
+    key: str
     project: str
     name: str
     status: RunStatus
@@ -28,17 +27,26 @@ class RunRow:
     updated: float
     pruned_under: str | None
     retention: bool
+    removed: float | None
+    """When it went to the trash."""
 
     @property
     def target(self) -> Target:
         return Target(self.project, self.name)
 
 
-_BRIEF = sa.select(*(c for c in runs.c if c.name not in ("config", "signature", "mlflow_state")))
+class GoneError(ConflictError):
+    def __init__(self) -> None:
+        super().__init__("The run was removed for good. `tensorkeep audit` says by whom.")
+
+
+_BRIEF = sa.select(*(runs.c[name] for name in RunRow._fields), runs.c.process, runs.c.expires)
 _BY_NAME = _BRIEF.where(
     runs.c.project == sa.bindparam("project"), runs.c.name == sa.bindparam("name")
 )
+_BY_ID = _BRIEF.where(runs.c.id == sa.bindparam("id"))
 _RUNNING_ELSEWHERE = _BRIEF.where(runs.c.status == "running", runs.c.host != sa.bindparam("host"))
+OUTSIDE_TRASH = runs.c.removed.is_(None)
 
 
 def within(target: Target | None) -> sa.ColumnElement[bool]:
@@ -48,42 +56,110 @@ def within(target: Target | None) -> sa.ColumnElement[bool]:
     return project if target.run is None else sa.and_(project, runs.c.name == target.run)
 
 
-def _status(tx: Tx, row: Any) -> RunStatus:
+def status_of(tx: Tx, row: Any) -> RunStatus:
     lost = row.status == "running" and not is_live(tx, row)
     return "lost" if lost else row.status
 
 
-def _brief(tx: Tx, r: Any) -> RunRow:
-    status = _status(tx, r)
-    return RunRow(r.id, r.project, r.name, status, r.owner, r.updated, r.pruned_under, r.retention)
+def _brief(tx: Tx, row: Any) -> RunRow:
+    run = RunRow(*row[:-2])
+    return run._replace(status=status_of(tx, row)) if run.status == "running" else run
 
 
-def find(tx: Tx, target: Target | None) -> list[RunRow]:
-    return [_brief(tx, row) for row in tx.rows(_BRIEF.where(within(target)).order_by(runs.c.id))]
+def where(tx: Tx, *conditions: sa.ColumnElement[bool]) -> list[RunRow]:
+    return [_brief(tx, row) for row in tx.rows(_BRIEF.where(*conditions).order_by(runs.c.id))]
+
+
+def find(tx: Tx, target: Target | None, *, with_trash: bool = False) -> list[RunRow]:
+    return where(tx, within(target), sa.true() if with_trash else OUTSIDE_TRASH)
 
 
 def projects(tx: Tx) -> list[str]:
-    return sorted(tx.scalars(sa.select(runs.c.project).distinct()))
+    return sorted(tx.scalars(sa.select(runs.c.project).where(OUTSIDE_TRASH).distinct()))
+
+
+def check_project(tx: Tx, project: str) -> None:
+    if tx.first(sa.select(runs.c.id).where(runs.c.project == project).limit(1)) is None:
+        known = projects(tx) if _may_name_others(tx, project) else []
+        hint = f"{nearest(project, known, 'projects')} " if known else ""
+        raise NotFoundError(f"No project {project}. {hint}`tensorkeep runs` lists all.")
+
+
+def exists(tx: Tx, run_id: int) -> bool:
+    return tx.first(_BY_ID, id=run_id) is not None
 
 
 def by_id(tx: Tx, run_id: int) -> RunRow:
-    return _brief(tx, tx.first(_BRIEF.where(runs.c.id == run_id)))
+    if (row := tx.first(_BY_ID, id=run_id)) is None:
+        raise GoneError
+    return _brief(tx, row)
 
 
-def get(tx: Tx, target: Target) -> RunRow:
-    if row := tx.first(_BY_NAME, project=target.project, name=target.run):
-        return _brief(tx, row)
-    # A token that is bound to this project must not learn the names of other projects.
-    bound = sa.exists().where(tokens.c.project == target.project, tokens.c.revoked.is_(None))
-    namesakes = sa.select(runs.c.project).where(runs.c.name == target.run, ~bound)
-    namesakes = namesakes.order_by(runs.c.project)
-    meant = [Target(project, target.run) for project in tx.scalars(namesakes.limit(5))]
+def by_key(tx: Tx, key: str) -> RunRow | None:
+    return next(iter(where(tx, runs.c.key == key)), None)
+
+
+def named(tx: Tx, target: Target) -> RunRow | None:
+    """It may be in the trash."""
+    row = tx.first(_BY_NAME, project=target.project, name=target.run)
+    return _brief(tx, row) if row else None
+
+
+def get(tx: Tx, target: Target, *, with_trash: bool = False) -> RunRow:
+    if (run := named(tx, target)) is None:
+        raise NotFoundError(f"No run {target}. {_hint(tx, target)}`tensorkeep runs` lists all.")
+    if run.removed is not None and not with_trash:
+        raise NotFoundError(in_trash(run))
+    return run
+
+
+def in_trash(run: RunRow) -> str:
+    """What to say of a run that is in the trash."""
+    return (
+        f"Run {run.target} is in the trash, since {moment(run.removed or 0):%Y-%m-%d at %H:%M} "
+        f"UTC. `tensorkeep undelete --run {shlex.quote(run.target.short)}` brings it back."
+    )
+
+
+def check_writable(run: RunRow) -> RunRow:
+    if run.removed is not None:
+        raise ConflictError(f"{in_trash(run)} Until it is freed, its name stays taken.")
+    return run
+
+
+def _may_name_others(tx: Tx, project: str) -> bool:
+    """A token that is bound to this project must not learn the names of other projects."""
+    bound = sa.select(tokens.c.name).where(tokens.c.project == project, tokens.c.revoked.is_(None))
+    return tx.first(bound.limit(1)) is None
+
+
+def _hint(tx: Tx, target: Target) -> str:
+    others = _may_name_others(tx, target.project)
+    e = events.c
+    ended = sa.select(events).where(e.target == str(target), e.action.in_(["rename", "remove run"]))
+    if event := tx.first(ended.order_by(e.id.desc()).limit(1)):
+        when = f"on {moment(event.time):%Y-%m-%d at %H:%M} UTC by {event.actor}"
+        now = by_id(tx, event.run_id).target if exists(tx, event.run_id) else None
+        if now is None:
+            return f"It was {'renamed' if event.action == 'rename' else 'removed'} {when}. "
+        if others or now.project == target.project:
+            return f"It was renamed {when}, and is now {now.short}. "
+    namesakes = sa.select(runs.c.project).where(runs.c.name == target.run, OUTSIDE_TRASH)
+    found = tx.scalars(namesakes.order_by(runs.c.project).limit(5)) if others else []
+    meant = [Target(project, target.run) for project in found]
     if not meant:
-        names = tx.scalars(sa.select(runs.c.name).where(runs.c.project == target.project))
-        close = get_close_matches(target.run or "", names, n=1)
+        names = sa.select(runs.c.name).where(runs.c.project == target.project, OUTSIDE_TRASH)
+        close = get_close_matches(target.run or "", tx.scalars(names), n=1)
         meant = [Target(target.project, name) for name in close]
-    hint = f"Did you mean {' or '.join(each.short for each in meant)}? " if meant else ""
-    raise NotFoundError(f"No run {target}. {hint}`tensorkeep runs` lists all.")
+    if not meant and others and target.project == DEFAULT_PROJECT and target.run in projects(tx):
+        meant = [Target(target.run or "")]
+    return f"Did you mean {' or '.join(each.short for each in meant)}? " if meant else ""
+
+
+def answers_to(tx: Tx, run_id: int, name: Target) -> bool:
+    """Whether it has that name, or has had it."""
+    row = tx.first(sa.select(runs.c.project, runs.c.name, runs.c.former).where(runs.c.id == run_id))
+    return Target(row.project, row.name) == name or str(name) in (row.former or ())
 
 
 def _names_starting(project: str, stem: str) -> sa.Select[Any]:
@@ -103,7 +179,8 @@ def free_name(tx: Tx, target: Target, *, bare: bool, taken: Collection[str]) -> 
 def last_numbered(tx: Tx, target: Target) -> str | None:
     """The newest run among `name_1`, `name_2`, …"""
     stem = f"{target.run}_"
-    names = tx.scalars(_names_starting(target.project, stem).order_by(runs.c.id.desc()))
+    query = _names_starting(target.project, stem).where(OUTSIDE_TRASH)
+    names = tx.scalars(query.order_by(runs.c.id.desc()))
     return next((n for n in names if n.startswith(stem) and n[len(stem) :].isdecimal()), None)
 
 
@@ -121,6 +198,11 @@ def create(tx: Tx, target: Target, config: dict[Any, Any], created: float | None
         config=config,
         retention=True,
     )
+    if tx.sqlite:
+        # A process may still hold the id of a run that is gone, and must not reach another by it.
+        taken = sa.select(sa.func.coalesce(sa.func.max(runs.c.id), 0)).scalar_subquery()
+        last = sa.select(sa.func.max(taken, registry.c.last_freed_run))
+        insert = insert.values(id=tx.scalar(last) + 1)
     return by_id(tx, tx.scalar(insert.returning(runs.c.id)))
 
 
@@ -140,7 +222,7 @@ def any_mirrored(tx: Tx) -> bool:
 
 def config_and_signature(tx: Tx, run_id: int) -> tuple[dict[Any, Any], dict[str, Any] | None]:
     row = tx.first(sa.select(runs.c.config, runs.c.signature).where(runs.c.id == run_id))
-    return row.config, row.signature
+    return (row.config, row.signature) if row else ({}, None)
 
 
 def add_attempt(
@@ -181,8 +263,9 @@ def note_restore(tx: Tx, token: str, step: int) -> None:
 
 
 def check_owner(tx: Tx, run_id: int, token: str) -> None:
-    run = by_id(tx, run_id)
-    if run.owner != token:
+    """With no `token`, as for an import, the run need only be outside the trash."""
+    run = check_writable(by_id(tx, run_id))
+    if token and run.owner != token:
         raise ConflictError(
             f"Run {run.target} was resumed elsewhere, and the newer process owns it now. "
             "Stop this one, or save under another name."
@@ -190,7 +273,7 @@ def check_owner(tx: Tx, run_id: int, token: str) -> None:
 
 
 def heartbeat(tx: Tx, run_id: int, token: str) -> None:
-    owned = runs.update().where(runs.c.id == run_id, runs.c.owner == token)
+    owned = runs.update().where(runs.c.id == run_id, runs.c.owner == token, OUTSIDE_TRASH)
     tx.execute(owned.values(**_term(tx)))
 
 
@@ -203,56 +286,3 @@ def end(tx: Tx, run_id: int, token: str, status: RunStatus) -> bool:
 def list_attempts(tx: Tx, run_id: int) -> list[Attempt]:
     rows = tx.rows(sa.select(attempts).where(attempts.c.run_id == run_id).order_by(attempts.c.id))
     return [Attempt(moment(r.started), r.config, r.environment, r.restored_step) for r in rows]
-
-
-def describe(tx: Tx, target: Target | None) -> list[RunInfo]:
-    metrics = defaultdict(list)
-    logged = sa.select(series).join(runs).where(within(target))
-    for row in tx.rows(logged.order_by(series.c.metric)):
-        metrics[row.run_id].append(row)
-    slimmed = sa.case((checkpoints.c.slimmed, checkpoints.c.optimizer_size), else_=0)
-    saved = (
-        sa.select(
-            checkpoints.c.run_id,
-            sa.func.count().label("number"),
-            sa.func.sum(checkpoints.c.size - slimmed).label("bytes"),
-        )
-        .join(runs)
-        .where(within(target), ~checkpoints.c.trashed, checkpoints.c.file.is_(None))
-        .group_by(checkpoints.c.run_id)
-        .subquery()
-    )
-    latest_step = (
-        sa.select(checkpoints.c.step)
-        .where(checkpoints.c.run_id == runs.c.id, ~checkpoints.c.trashed)
-        .where(checkpoints.c.file.is_(None))
-        .order_by(checkpoints.c.rank.desc(), checkpoints.c.step.desc())
-        .limit(1)
-        .scalar_subquery()
-    )
-    query = _BRIEF.add_columns(
-        runs.c.config, runs.c.signature, saved.c.number, saved.c.bytes, latest_step.label("at")
-    )
-    query = query.outerjoin(saved, saved.c.run_id == runs.c.id).where(within(target))
-    return [_info(tx, row, metrics[row.id]) for row in tx.rows(query.order_by(runs.c.id))]
-
-
-def _info(tx: Tx, row: Any, metrics: list[Any]) -> RunInfo:
-    segment = max((metric.segment_id for metric in metrics), default=None)
-    steps = [metric.last_step for metric in metrics if metric.segment_id == segment]
-    return RunInfo(
-        project=row.project,
-        name=row.name,
-        status=_status(tx, row),
-        created=moment(row.created),
-        updated=moment(row.updated),
-        config=row.config,
-        last_step=max(steps if row.at is None else [*steps, row.at], default=None),
-        metrics={metric.metric: float(metric.last) for metric in metrics},
-        lowest={metric.metric: metric.lowest for metric in metrics if metric.lowest is not None},
-        highest={metric.metric: metric.highest for metric in metrics if metric.highest is not None},
-        checkpoints=row.number or 0,
-        size=int(row.bytes or 0),
-        mlflow_run_id=row.mlflow_run_id,
-        signature=row.signature,
-    )

@@ -31,6 +31,7 @@ class Header:
     """None for the folder's own store, so that the folder can be moved."""
     mlflow: str | None
     last_pass: dict[str, Any] | None
+    last_freed_run: int
 
 
 _REVISION = sa.select(sa.table(tables.VERSION_TABLE, sa.column("version_num")))

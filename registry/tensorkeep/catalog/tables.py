@@ -52,6 +52,8 @@ registry = _table(
     sa.Column("store", sa.Text),
     sa.Column("mlflow", sa.Text),
     sa.Column("latest_pass", Typed, key="last_pass"),
+    # The highest id of a run that is gone. SQLite would give it to the next one.
+    _required("last_freed_run", sa.BigInteger, server_default="0"),
 )
 
 runs = _table(
@@ -75,6 +77,16 @@ runs = _table(
     sa.Column("mlflow_state", Typed),
     # Where the process is that writes its rows: the trainer's host, or that of its server.
     sa.Column("host", sa.Text),
+    # Its name in the store, and to callers who must follow it through a rename.
+    sa.Column("key", sa.Text, default=new_id, index=True),
+    sa.Column("annotations", Typed),
+    # The names that it had, as `project/name`. References by id go on working under them.
+    sa.Column("former", Typed),
+    # When it went to the trash, and the generation of that change.
+    sa.Column("removed", sa.Double, index=True),
+    sa.Column("removed_in", sa.BigInteger),
+    # The generation of its record in the store, if it has one.
+    sa.Column("recorded_in", sa.BigInteger),
     sa.UniqueConstraint("project", "name", name="uq_tk_runs_name"),
 )
 
@@ -113,6 +125,11 @@ series = _table(
     _required("last", sa.Text),
     sa.Column("lowest", sa.Double),
     sa.Column("highest", sa.Double),
+    _required("last_chunk", sa.Integer, server_default="0"),
+    # Whether a rewind or a repeated step may have taken points off its line. The values above then
+    # say nothing of the line, and `line` has its `Standing`, once that has been worked out.
+    _required("tangled", sa.Boolean, server_default=sa.true()),
+    sa.Column("line", Typed),
 )
 
 # Up to a few hundred points of one metric, packed as (int64 step, float64 value, float64 time).
@@ -156,6 +173,21 @@ checkpoints = _table(
     sa.Column("parents", Typed),
     _required("plain", sa.Boolean, server_default=sa.false()),
     sa.Index("ix_tk_checkpoints_order", "run_id", "rank"),
+)
+
+# Checkpoints' metrics once more, for ranking. A `result` is one that is not among the run's logged
+# points. Its row outlives the checkpoint, as points do.
+scores = _table(
+    "scores",
+    sa.Column("checkpoint_id", sa.Text, primary_key=True),
+    sa.Column("metric", sa.Text, primary_key=True),
+    _required("run_id", sa.BigInteger),
+    _required("value", sa.Double),
+    _required("time", sa.Double),
+    _required("result", sa.Boolean),
+    sa.Index("ix_tk_scores_value", "metric", "value"),
+    sa.Index("ix_tk_scores_results", "result", "run_id"),
+    sqlite_with_rowid=False,
 )
 
 trash = _table(
@@ -208,12 +240,17 @@ marks = _table(
     sa.Column("generation", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("event", sa.Text, primary_key=True),
     _required("written", sa.Boolean, index=True),
-    # A copied checkpoint's manifest, which waits here with its commit marker until both are stored.
+    # What waits here until the mark is stored: a copied checkpoint's manifest, or a run's record.
     sa.Column("manifest", sa.LargeBinary),
 )
 
-# The ids of the checkpoints that were freed, which no copy brings back.
-tombstones = _table("tombstones", sa.Column("id", sa.Text, primary_key=True))
+# The ids of freed checkpoints and the keys of freed runs and attempts, which no copy brings back.
+tombstones = _table(
+    "tombstones",
+    sa.Column("id", sa.Text, primary_key=True),
+    # That of its mark, for as long as that is a file of its own.
+    sa.Column("generation", sa.BigInteger, index=True),
+)
 
 # Rows that expire unless their holder renews them: jobs, leases, watchers, claims and locks.
 holds = _table(
@@ -253,8 +290,9 @@ events = _table(
     _required("action", sa.Text),
     _required("target", sa.Text),
     sa.Column("step", sa.BigInteger),
-    sa.Column("checkpoint_id", sa.Text),
+    sa.Column("checkpoint_id", sa.Text, index=True),
     _required("reason", sa.Text),
+    sa.Column("run_id", sa.BigInteger, index=True),
     sa.Index("ix_tk_events_target", "target", "step"),
 )
 
@@ -273,7 +311,8 @@ evaluations = _table(
 outbox = _table(
     "outbox",
     sa.Column("id", _Serial, primary_key=True),
-    _link("run_id", "runs.id", index=True),
+    # No foreign key: the message that a run is gone outlives it.
+    _required("run_id", sa.BigInteger, index=True),
     _required("kind", sa.Text),
     sa.Column("checkpoint_id", sa.Text, index=True),
     _required("time", sa.Double),

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import audit, blobs, checkpoints, marks, messages, runs, tables
+from tensorkeep.catalog import audit, blobs, checkpoints, marks, messages, runs, scores, tables
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.tables import evaluations, refs, trash
 from tensorkeep.records import Trashed, moment
@@ -34,7 +34,10 @@ def put(
     insert(tx, part, [(row.checkpoint.id, reason) for row, reason in removed], routine=routine)
     whole = part == "checkpoint"
     marks.add(tx, ids, marks.TRASHED if whole else marks.SLIMMED)
-    audit.add_all(tx, "remove" if whole else "slim", [(r.checkpoint, why) for r, why in removed])
+    saved = [(row.checkpoint, why) for row, why in removed if row.file is None]
+    audit.add_all(tx, "remove" if whole else "slim", saved)
+    files = [(row.checkpoint, f"{row.file!r}: {why}") for row, why in removed if row.file]
+    audit.add_all(tx, "remove attachment", files)
 
 
 def insert(tx: Tx, part: Part, reasons: Sequence[tuple[str, str]], *, routine: bool) -> None:
@@ -63,8 +66,8 @@ def entries(
 
 
 def _entry(row: checkpoints.Row, r: Any) -> TrashRow:
-    item = Trashed(row.checkpoint, r.part, moment(r.removed), moment(r.expires), r.reason)
-    return TrashRow(row, item, r.routine)
+    times = moment(r.removed), moment(r.expires)
+    return TrashRow(row, Trashed(row.checkpoint, r.part, *times, r.reason, row.file), r.routine)
 
 
 def redate(tx: Tx) -> None:
@@ -100,6 +103,15 @@ def take_back(tx: Tx, row: checkpoints.Row, reason: str) -> None:
     runs.update(tx, row.run_id, pruned_under=None)
 
 
+def bring_back(tx: Tx, ids: Collection[str]) -> None:
+    """Undo only the removal of these, as a whole."""
+    for batch in batches(ids):
+        theirs = trash.c.checkpoint_id.in_(batch), trash.c.part == "checkpoint"
+        tx.execute(trash.delete().where(*theirs))
+    checkpoints.update(tx, ids, trashed=False)
+    marks.add(tx, ids, marks.RETURNED)
+
+
 def shed(tx: Tx, ids: Collection[str]) -> set[str]:
     """Drop these checkpoints' optimizer states for good. Returns the blobs that they held."""
     released = set()
@@ -121,8 +133,6 @@ def free(tx: Tx, ids: Collection[str]) -> set[str]:
         for table in (refs, trash, evaluations):
             tx.execute(table.delete().where(table.c.checkpoint_id.in_(batch)))
         tx.execute(tables.checkpoints.delete().where(tables.checkpoints.c.id.in_(batch)))
-    old_marks = [mark.name for mark in marks.take(tx, ids)]
-    marks.add(tx, ids, marks.FREED)
-    marks.note_freed(tx, ids)
-    blobs.condemn(tx, [*map(layout.manifest, ids), *old_marks])
+    scores.release(tx, ids)
+    blobs.condemn(tx, [*map(layout.manifest, ids), *marks.bury(tx, ids)])
     return released

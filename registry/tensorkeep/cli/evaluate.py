@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorkeep.backend.names import Followed
 from tensorkeep.cli import output
 from tensorkeep.errors import InvalidInputError, advice_for_commands
 from tensorkeep.refs import Target, parse_run
@@ -113,11 +114,12 @@ def _quiet(as_json: bool) -> AbstractContextManager[object]:
 def _follow(backend: "Backend", run: Target, results: Iterator["Scored"], as_json: bool) -> None:
     """Print a watcher's results as they come, and a summary when its run has ended."""
     output.warn(f"Watching {run}.", "dim")
-    failed = []
+    failed, followed = [], Followed(backend.runs, run)
     for result in results:
         _show(result, as_json, matrix=False)
         sys.stdout.flush()
         failed.append(bool(result.error))
+    run = followed.look()
     tail = f"; {sum(failed):,} failed." if any(failed) else "."
     scored = output.count(failed.count(False), "checkpoint")
     output.warn(f"{run} has ended. This watcher scored {scored}{tail}", "dim")

@@ -1,44 +1,21 @@
 """Commands that show what a registry holds."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
 from tensorkeep.cli import output
 from tensorkeep.cli.output import Json, RefArgument, say, shape
-from tensorkeep.records import RunInfo, TensorChange
+from tensorkeep.errors import InvalidInputError, NotFoundError
+from tensorkeep.records import Attachment, Checkpoint, TensorChange
 from tensorkeep.units import format_size
 
+if TYPE_CHECKING:
+    from tensorkeep.api.registry import Registry
+
 app = typer.Typer()
-_STATUS_COLOURS = {"running": "green", "failed": "red", "interrupted": "yellow", "lost": "yellow"}
 _PENDING = {"remove": "to be removed: ", "slim": "to be slimmed: ", "keep": ""}
 _FIRST_TENSORS = 12
-
-
-@app.command(rich_help_panel="Look")
-def runs(
-    context: typer.Context,
-    project: Annotated[str | None, typer.Option(help="Only this project's.")] = None,
-    as_json: Json = False,
-) -> None:
-    """List the runs, oldest first."""
-    found = output.registry(context).runs(project)
-    columns = ["RUN", "STATUS", ">STEP", ">SAVED", ">SIZE", ">UPDATED", "METRICS"]
-    empty = "No runs yet. `Registry.start_run`, `tensorkeep import` or `tensorkeep demo` adds some."
-    output.listing(found, as_json, columns, _run_row, empty=empty)
-
-
-def _run_row(run: RunInfo) -> list[output.Cell]:
-    return [
-        run.ref.removeprefix("default/"),
-        Text(run.status, _STATUS_COLOURS.get(run.status, "")),
-        run.last_step,
-        run.checkpoints,
-        format_size(run.size),
-        output.ago(run.updated),
-        output.numbers(run.metrics, 3),
-    ]
 
 
 def _reasons(fate: str, reasons: tuple[str, ...]) -> list[str]:
@@ -49,10 +26,10 @@ def _reasons(fate: str, reasons: tuple[str, ...]) -> list[str]:
 @app.command(rich_help_panel="Look")
 def ls(
     context: typer.Context,
-    run: Annotated[str, typer.Argument(metavar="RUN", help="As [project/]name.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="As [project/]name, or project/.")],
     as_json: Json = False,
 ) -> None:
-    """List a run's checkpoints, and why each is kept."""
+    """List the checkpoints of a run or a project, and why each is kept."""
     registry = output.registry(context)
     saved, plan = registry.checkpoints(run), registry.explain(run)
     reasons = {each.checkpoint.id: _reasons(fate, each.reasons) for fate, each in plan.fates()}
@@ -61,7 +38,8 @@ def ls(
     elif not saved:
         say(f"{run} has no checkpoints.")
     else:
-        output.checkpoints((each, reasons.get(each.id, ())) for each in saved)
+        listed = ((each, reasons.get(each.id, ())) for each in saved)
+        output.checkpoints(listed, with_runs=run.endswith("/"))
     for warning in plan.warnings:
         output.warn(warning)
 
@@ -73,7 +51,7 @@ def show(
     everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show one checkpoint: its metrics, its config and its tensors."""
+    """Show one checkpoint: its metrics, its parents, its config and its tensors."""
     from tensorkeep import configs
 
     registry = output.registry(context)
@@ -90,6 +68,8 @@ def show(
     say(f"  saved      {output.stamp(checkpoint.created)} UTC")
     say(f"  size       {format_size(checkpoint.size)} in {output.count(len(tensors), 'tensor')}")
     say(f"  metrics    {output.numbers(checkpoint.metrics) or 'none'}")
+    for place, parent in enumerate(checkpoint.parents):
+        say(f"  {'' if place else 'parents':<10} {_parent(registry, parent)}")
     for each in evaluations:
         if each.status != "done":
             say(f"  evaluation {each.name}: {each.error or each.status}")
@@ -105,6 +85,39 @@ def show(
         )
     if len(shown) < len(tensors):
         say(f"and {len(tensors) - len(shown):,} more; --all lists them.", "dim")
+
+
+def _parent(registry: "Registry", ref: str) -> str:
+    """The reference, and what it is called now or what has become of it."""
+    try:
+        parent = registry.get(ref)
+        if not parent.trashed:
+            return f"{ref} ({output.short_name(parent)})"
+        *_, item = (e for e in registry.trash(_run_of(parent)) if e.checkpoint.id == parent.id)
+        return (
+            f"{ref} ({parent}, in the trash since {output.stamp(item.removed)} UTC: {item.reason})"
+        )
+    except (InvalidInputError, NotFoundError) as error:  # Also one that the token does not reach.
+        return f"{ref} ({error})"
+
+
+def _run_of(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.project}/{checkpoint.run}"
+
+
+@app.command(rich_help_panel="Look")
+def attachments(
+    context: typer.Context, target: output.AnyTarget = None, as_json: Json = False
+) -> None:
+    """List the files and samples that are stored with runs. `rm` takes their references."""
+    found = output.registry(context).attachments(target)
+    columns = ["NAME", ">STEP", ">SIZE", ">ATTACHED", "REFERENCE"]
+    output.listing(found, as_json, columns, _attachment_row, empty="Nothing is attached.")
+
+
+def _attachment_row(each: Attachment) -> list[output.Cell]:
+    reference = each.ref.removeprefix("default/")
+    return [each.name, each.step, format_size(each.size), output.ago(each.created), reference]
 
 
 def _change_row(change: TensorChange) -> list[output.Cell]:

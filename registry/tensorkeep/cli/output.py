@@ -29,6 +29,15 @@ RefArgument = Annotated[
     str,
     typer.Argument(metavar="REF", help="Such as run, run@1200, run@best or models:/name@alias."),
 ]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="As [project/]name.")]
+TARGET = "A run, or project/ for a whole project."
+AnyTarget = Annotated[
+    str | None, typer.Argument(metavar="[TARGET]", help=f"{TARGET} By default, all.")
+]
+Where = Annotated[
+    str | None,
+    typer.Option(metavar="FILTER", help="Such as 'lr<0.01 status=finished tags.stage=candidate'."),
+]
 Key = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The entry with the weights, if the state has several."),
@@ -189,18 +198,24 @@ def progress(label: str) -> Iterator[Progress]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]], metrics: int = 3) -> None:
-    """Print a table of one run's checkpoints, each with the plan's reasons for it."""
+def checkpoints(
+    listed: Iterable[tuple["Checkpoint", Sequence[str]]],
+    metrics: int = 3,
+    *,
+    with_runs: bool = False,
+) -> None:
+    """Print a table of checkpoints, each with the plan's reasons for it."""
     table(
-        [">STEP", ">SAVED", ">SIZE", "METRICS", "WHY"],
+        ["RUN", ">STEP", ">SAVED", ">SIZE", "METRICS", "WHY"][not with_runs :],
         (
-            [
+            (
+                each.run,
                 each.step,
                 ago(each.created),
                 format_size(each.size) + (" slim" if each.slimmed else " full"),
                 numbers(each.metrics, metrics),
                 "; ".join(reasons),
-            ]
+            )[not with_runs :]
             for each, reasons in listed
         ),
     )
@@ -209,3 +224,7 @@ def checkpoints(listed: Iterable[tuple["Checkpoint", Sequence[str]]], metrics: i
 def short_name(checkpoint: "Checkpoint") -> str:
     """The checkpoint's `run@step`, with its project unless that is the default one."""
     return str(checkpoint).removeprefix("default/")
+
+
+def attachment_name(run: str, step: int | None, name: str) -> str:
+    return f"{run.removeprefix('default/')}{'' if step is None else f'@{step}'} {name}"

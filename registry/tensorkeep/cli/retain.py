@@ -11,8 +11,8 @@ import typer
 from rich.text import Text
 
 from tensorkeep.cli import output
-from tensorkeep.cli.output import Json, RefArgument, count, say
-from tensorkeep.records import Event, Plan, Trashed
+from tensorkeep.cli.output import AnyTarget, Json, RefArgument, count, say
+from tensorkeep.records import Event, Plan
 from tensorkeep.retention.policy import Keep
 from tensorkeep.units import format_size
 
@@ -22,11 +22,7 @@ app.add_typer(policy, name="policy", rich_help_panel="Retain")
 
 _FATE_COLOURS = {"remove": "red", "slim": "yellow", "keep": "green"}
 _in_order = attrgetter("project", "run", "created")
-_TARGET = "A run, or project/ for a whole project."
-OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET)]
-AnyTarget = Annotated[
-    str | None, typer.Argument(metavar="[TARGET]", help=f"{_TARGET} By default, all.")
-]
+OneTarget = Annotated[str, typer.Argument(metavar="TARGET", help=output.TARGET)]
 
 
 def _rule(kind: Any, text: str, metavar: str = "N") -> Any:
@@ -46,6 +42,8 @@ _POLICY_OPTIONS = {
     "optimizer_last": _rule(int, "Keep optimizer state only in the last N."),
     "idle": _rule(str, "After this long with no write, keep only the best.", "TIME"),
     "max_bytes": _rule(str, "Remove the oldest until it fits, as in 200GB.", "SIZE"),
+    "best_runs": _rule(int, "Of a project's finished runs, only the best N keep checkpoints."),
+    "samples_last": _rule(int, "Keep the last N attachments of each name."),
 }
 
 
@@ -73,8 +71,12 @@ def _keep(context: typer.Context) -> Keep | None:
 
 def _outcome(plan: Plan) -> str:
     slimmed = f" and slim {len(plan.slimmed):,}" if plan.slimmed else ""
-    removed = count(len(plan.removed), "checkpoint")
-    return f"remove {removed}{slimmed}, freeing {format_size(plan.bytes_freed)}"
+    return f"remove {_removed(plan)}{slimmed}, freeing {format_size(plan.bytes_freed)}"
+
+
+def _removed(plan: Plan) -> str:
+    files = f" and {count(len(plan.attachments), 'attachment')}" if plan.attachments else ""
+    return count(len(plan.removed), "checkpoint") + files
 
 
 @policy.command("set")
@@ -88,7 +90,7 @@ def set_policy(context: typer.Context, target: OneTarget, **_: object) -> None:
         plan = registry.explain(target)
         for warning in plan.warnings:
             output.warn(warning)
-        if plan.removed or plan.slimmed:
+        if plan.removed or plan.slimmed or plan.attachments:
             say(f"The next pruning will {_outcome(plan)}.")
             say(f"To see which: tensorkeep prune {shlex.quote(target)} --dry-run")
 
@@ -136,13 +138,13 @@ def prune(
         output.print_json(plan)
         return
     _print_plan(plan)
-    if not plan.removed and not plan.slimmed:
+    if not (plan.removed or plan.slimmed or plan.attachments):
         say("Nothing to remove.")
     elif dry_run:
         say(f"This would {_outcome(plan)}. Nothing was changed.")
     else:
         say(
-            f"Removed {count(len(plan.removed), 'checkpoint')} and slimmed {len(plan.slimmed):,}. "
+            f"Removed {_removed(plan)} and slimmed {len(plan.slimmed):,}. "
             "For 24 hours `tensorkeep undelete` undoes that; "
             f"then {format_size(plan.bytes_freed)} is freed."
         )
@@ -158,6 +160,10 @@ def _print_plan(plan: Plan) -> None:
         ]
         for fate, d in sorted(plan.fates(), key=lambda pair: _in_order(pair[1].checkpoint))
     ]
+    for each in plan.attachments:
+        file, fate = each.attachment, Text("remove", _FATE_COLOURS["remove"])
+        name = output.attachment_name(f"{file.project}/{file.run}", file.step, file.name)
+        rows.append([name, fate, format_size(file.size), each.reason])
     if rows:
         output.table(["CHECKPOINT", "FATE", ">SIZE", "WHY"], rows)
         say()
@@ -178,44 +184,13 @@ def unpin(context: typer.Context, ref: RefArgument) -> None:
 
 
 @app.command(rich_help_panel="Retain")
-def rm(context: typer.Context, ref: RefArgument) -> None:
-    """Move a checkpoint to the trash, where it stays for 24 hours."""
-    removed = output.registry(context).remove(ref)
-    undo = f"tensorkeep undelete {shlex.quote(output.short_name(removed))}"
-    say(f"{removed} is in the trash. To undo: {undo}")
-
-
-@app.command(rich_help_panel="Retain")
-def undelete(context: typer.Context, ref: RefArgument) -> None:
-    """Take a checkpoint, or its optimizer state, back from the trash."""
-    registry = output.registry(context)
-    checkpoint = registry.undelete(ref)
-    say(f"{checkpoint} is back.")
-    plan = registry.explain(f"{checkpoint.project}/{checkpoint.run}")
-    if any(each.checkpoint.id == checkpoint.id for each in (*plan.removed, *plan.slimmed)):
-        output.warn("The next pruning will take it again. Pin it, or change the policy.")
-
-
-@app.command(rich_help_panel="Retain")
-def trash(context: typer.Context, target: AnyTarget = None, as_json: Json = False) -> None:
-    """List what is in the trash."""
-    found = output.registry(context).trash(target)
-    columns = ["CHECKPOINT", "PART", ">REMOVED", "WHY"]
-    output.listing(found, as_json, columns, _trash_row, empty="The trash is empty.")
-
-
-def _trash_row(item: Trashed) -> list[output.Cell]:
-    return [output.short_name(item.checkpoint), item.part, output.ago(item.removed), item.reason]
-
-
-@app.command(rich_help_panel="Retain")
 def audit(
     context: typer.Context,
     target: AnyTarget = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the last events.")] = 100,
     as_json: Json = False,
 ) -> None:
-    """Show who removed, slimmed or pinned what, or changed a policy; and when, and why."""
+    """Show who removed, pinned, tagged or renamed what, or changed a policy; when, and why."""
     events = output.registry(context).audit(target, limit=limit)
     columns = [">TIME (UTC)", "WHO", "ACTION", "WHAT", "WHY"]
     empty = "Nothing has been removed, pinned or changed yet."

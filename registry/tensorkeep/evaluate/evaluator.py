@@ -87,7 +87,7 @@ class Evaluator:
     def _score(
         self, model: torch.nn.Module, checkpoint: Checkpoint, progress: Progress | None
     ) -> Scores:
-        signature = _signature_of(self.backend, Target(checkpoint.project, checkpoint.run))
+        signature = _signature_of(self.backend, checkpoint)
         with user_code(f"Scoring {checkpoint}"):
             return self.scorer(model, self.device, signature, progress)
 
@@ -102,7 +102,9 @@ class Evaluator:
         return self._model
 
 
-def _signature_of(backend: Backend, run: Target) -> Signature:
+def _signature_of(backend: Backend, checkpoint: Checkpoint) -> Signature:
+    now = backend.checkpoints.get(checkpoint.ref)  # Its run may have been renamed during the load.
+    run = Target(now.project, now.run)
     return Signature.from_dict(backend.runs.find(run)[0].signature or {})
 
 

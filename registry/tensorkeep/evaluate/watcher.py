@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from tensorkeep.backend.interface import Backend
 from tensorkeep.backend.leases import holding
+from tensorkeep.backend.names import Followed
 from tensorkeep.errors import (
     CorruptError,
     InvalidInputError,
@@ -49,12 +49,11 @@ class Scored:
 def watching(backend: Backend, run: Target, name: str) -> Iterator[None]:
     """During the block, keep the run's checkpoints until they have the evaluation `name`."""
     hold = new_id()
-    register = partial(backend.holds.watch, hold, run, name)
     # A watcher is often started together with the training, so the run may not exist yet.
     start, warned = time.monotonic(), False
     while True:
         try:
-            register()
+            backend.holds.watch(hold, run, name)
             break
         except NotFoundError as error:
             if time.monotonic() - start > lifetime() / 2:
@@ -63,7 +62,8 @@ def watching(backend: Backend, run: Target, name: str) -> Iterator[None]:
                 log.warning("%s Waiting %.0f s for the run to start.", error, lifetime() / 2)
             warned = True
             time.sleep(0.05)
-    with holding(backend.holds, hold, register):
+    followed = Followed(backend.runs, run)
+    with holding(backend.holds, hold, lambda: backend.holds.watch(hold, followed.look(), name)):
         yield
 
 
@@ -79,10 +79,11 @@ def results(
     With `until_finished`, a run that ended in any other way is expected to resume. Call it inside
     `watching`.
     """
-    reached, idle = time.monotonic(), 0
+    reached, idle, followed = time.monotonic(), 0, Followed(backend.runs, run)
     while True:
         hold, result = new_id(), None
         try:
+            run = followed.look()
             # Asked first, or the run could save once more and finish between the two questions.
             may_leave = not until_finished or backend.runs.find(run)[0].status == "finished"
             checkpoint, finished = backend.holds.claim(hold, run, name)
@@ -90,6 +91,10 @@ def results(
                 with holding(backend.holds, hold):
                     result = _scored(backend, checkpoint, name, score)
             reached = time.monotonic()
+        except NotFoundError:
+            if followed.look() == run:
+                raise
+            continue  # It was renamed between two questions.
         except UnavailableError as error:
             if time.monotonic() - reached > _OUTAGE_SECONDS:
                 raise

@@ -1,17 +1,29 @@
 """Freeing space. One transaction drops the rows and lists their files, which are then unlinked."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from tensorkeep.catalog import audit, blobs, checkpoints, holds, jobs, marks, trash
+from tensorkeep.catalog import (
+    audit,
+    blobs,
+    checkpoints,
+    holds,
+    jobs,
+    marks,
+    run_trash,
+    runs,
+    standings,
+    trash,
+)
 from tensorkeep.catalog.blobs import PackUse
 from tensorkeep.catalog.database import Tx
-from tensorkeep.maintenance import debris
+from tensorkeep.maintenance import debris, folding
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.repack import repack
 from tensorkeep.records import GcReport
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
-from tensorkeep.store import layout
+from tensorkeep.store import layout, tombstones
 
 
 def _mostly_dead(pack: PackUse) -> bool:
@@ -23,7 +35,7 @@ def _free(
 ) -> tuple[int, list[PackUse]]:
     """Empty these from the trash. Returns how many went, and the packs left partly dead.
 
-    One that has been pinned or registered since its removal is undeleted instead.
+    One that has been pinned or registered since its removal is undeleted instead, with its run.
     """
     if not due:
         return 0, []
@@ -43,16 +55,34 @@ def _free(
                 continue
             if (registered and registered != NO_ANSWER) or row.checkpoint.pinned:
                 protection.remember(tx, [row])
-                trash.take_back(tx, row, protection.reasons(row)[0])
+                why = protection.reasons(row)[0]
+                if (run := runs.by_id(tx, row.run_id)).removed is not None:
+                    revived |= run_trash.take_back(tx, run, why)
+                trash.take_back(tx, row, why)
                 revived.add(checkpoint_id)
             elif protection.allows(row):
                 going[item.part].add(checkpoint_id)
+        going["checkpoint"] -= revived
         released = trash.shed(tx, going["optimizer"] - going["checkpoint"])
         released |= trash.free(tx, going["checkpoint"])
         touched = blobs.condemn_empty(tx, blobs.drop_unreachable(tx, released))
         return len(going["checkpoint"]) + len(going["optimizer"]), touched
 
     return repo.changed(change)
+
+
+def _free_runs(repo: Repository, *, expired: bool) -> int:
+    """Free the runs in the trash that have no checkpoints left. Returns their number."""
+
+    def free(run_id: int, tx: Tx) -> bool:
+        due = run_trash.due(tx, expired=expired, run_id=run_id)
+        for run in due:
+            run_trash.free(tx, run)
+        return bool(due)
+
+    # Each in a transaction of its own, since a run may have millions of points.
+    found = repo.query(lambda tx: run_trash.due(tx, expired=expired))
+    return sum(repo.changed(partial(free, run.id)) for run in found)
 
 
 def unlink_condemned(repo: Repository) -> int:
@@ -78,18 +108,23 @@ def rewrite(repo: Repository, packs: Iterable[PackUse]) -> tuple[int, int]:
 
 
 def after_routine(repo: Repository, run: Target, ask: Ask) -> None:
-    """Free all but the last routine removal and slimming of the run, and whatever has expired."""
+    """Free all but the run's last routine removal of each kind, and whatever has expired."""
 
-    def look(tx: Tx) -> tuple[list[trash.TrashRow], bool]:
+    def look(tx: Tx) -> tuple[list[trash.TrashRow], bool, list[layout.Mark]]:
         own = [entry for entry in trash.entries(tx, run) if entry.routine]
-        last = {entry.item.part: entry for entry in own}
-        earlier = [entry for entry in own if entry is not last[entry.item.part]]
-        return earlier + trash.entries(tx, None, expired=True), bool(jobs.stalled(tx))
+        last = {(entry.item.part, entry.row.file): entry for entry in own}
+        earlier = [entry for entry in own if entry is not last[entry.item.part, entry.row.file]]
+        due = earlier + trash.entries(tx, None, expired=True)
+        return due, bool(jobs.stalled(tx)), marks.loose_tombstones(tx)
 
-    due, stalled = repo.query(look)
+    due, stalled, loose = repo.query(look)
     if stalled:
         debris.clear(repo)
-    rewrite(repo, filter(_mostly_dead, _free(repo, due, ask)[1]))
+    packs = _free(repo, due, ask)[1]
+    _free_runs(repo, expired=True)
+    rewrite(repo, filter(_mostly_dead, packs))
+    if len(loose) >= folding.ROUTINE:
+        folding.fold(repo, loose)
 
 
 def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
@@ -98,6 +133,7 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     freed += debris.delete(repo, debris.files_of(repo, repo.query(jobs.dead)))
     due = repo.query(lambda tx: trash.entries(tx, None, expired=not empty_trash))
     emptied, _ = _free(repo, due, ask, by_hand=empty_trash)
+    freed_runs = _free_runs(repo, expired=not empty_trash)
 
     def drop_the_rest(tx: Tx) -> list[PackUse]:
         if emptied and empty_trash:
@@ -110,16 +146,38 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     wasteful = (pack for pack in packs if _mostly_dead(pack) or (empty_trash and pack.dead))
     repacked, rewritten = rewrite(repo, wasteful)
     listed = [name for name, _ in repo.store.list("")]
-    debris.delete(repo, [*_superseded_marks(listed), *_superseded_manifests(repo, listed)])
-    unknown = _unknown(repo, listed)
-    return GcReport(max(freed + rewritten, 0), emptied, repacked, len(closed), unknown)
+    debris.delete(repo, [*_superseded_marks(repo, listed), *_superseded_manifests(repo, listed)])
+    loose = {m for m in map(layout.parse_mark, listed) if m and m.event == marks.FREED}
+    if loose or any(n.startswith(layout.TOMBSTONES) and n.endswith(".partial") for n in listed):
+        folding.fold(repo, loose)
+    for run_id in repo.query(standings.unsettled):
+        repo.changed(partial(standings.settle, run_id=run_id))
+    counts = emptied, repacked, len(closed)
+    return GcReport(max(freed + rewritten, 0), *counts, _unknown(repo, listed), freed_runs)
 
 
-def _superseded_marks(listed: Iterable[str]) -> list[str]:
-    """The marks of freed checkpoints. A slow process may write one after the tombstone."""
-    found = [*filter(None, map(layout.parse_mark, listed))]
-    freed = {mark.checkpoint for mark in found if mark.event == marks.FREED}
-    return [mark.name for mark in found if mark.checkpoint in freed and mark.event != marks.FREED]
+def _superseded_marks(repo: Repository, listed: Sequence[str]) -> list[str]:
+    """The marks of what was freed, and runs' earlier records. A slow process may write one late.
+
+    A killed one may also leave a record unfinished.
+    """
+    found = {name: mark for name in listed if (mark := layout.parse_mark(name))}
+    freed = tombstones.read_all(repo.store)[0]
+    freed.update(mark.checkpoint for mark in found.values() if mark.event == marks.FREED)
+    latest = {m.checkpoint: m.generation for m in sorted(found.values()) if m.event == marks.RUN}
+    unfinished = {
+        n: layout.parse_mark(n.rsplit(".", 2)[0]) for n in listed if n.endswith(".partial")
+    }
+    return [
+        name
+        for name, mark in (found | unfinished).items()
+        if mark
+        and mark.event != marks.FREED
+        and (
+            mark.checkpoint in freed
+            or mark.generation < latest.get(mark.checkpoint, 0) + (name in unfinished)
+        )
+    ]
 
 
 def _superseded_manifests(repo: Repository, listed: Iterable[str]) -> list[str]:
@@ -159,5 +217,6 @@ def _unknown(repo: Repository, listed: Iterable[str]) -> list[str]:
         and layout.job_of(name) not in owners
         and layout.parse_mark(name) is None
         and layout.generation_of(name) is None
+        and not tombstones.is_list(name)
         and repo.store.size(name) is not None
     )

@@ -13,7 +13,7 @@ def usage(tx: Tx) -> list[Usage]:
     """The whole registry first, then each project followed by its runs."""
     scopes: dict[int, tuple[_Scope, ...]] = {
         run.id: ((None, None), (run.project, None), (run.project, run.name))
-        for run in sorted(runs.find(tx, None), key=lambda run: run.project)
+        for run in sorted(runs.find(tx, None, with_trash=True), key=lambda run: run.project)
     }
     holders: dict[str, tuple[set[int], set[int]]] = defaultdict(lambda: (set(), set()))
     sizes = {}

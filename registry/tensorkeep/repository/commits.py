@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorkeep.catalog import blobs, checkpoints, jobs, messages, runs
+from tensorkeep.catalog import blobs, checkpoints, jobs, messages, run_records, runs
 from tensorkeep.catalog.database import Tx
 from tensorkeep.records import Checkpoint
+from tensorkeep.refs import Target
 from tensorkeep.repository.job import Job, open_job
 from tensorkeep.repository.repository import Repository
 from tensorkeep.store import layout, writer
@@ -87,12 +88,15 @@ def add_written(tx: Tx, written: Sequence[Written]) -> None:
 
 def _add(tx: Tx, manifest: Manifest, written: Sequence[Written], destination: Destination) -> None:
     run_id, owner, by_step = destination
-    if owner:
-        runs.check_owner(tx, run_id, owner)
+    runs.check_owner(tx, run_id, owner or "")
     add_written(tx, written)
     rank = checkpoints.backfill_rank(tx, run_id, manifest.label.step or 0) if by_step else None
     checkpoints.add(tx, manifest, run_id, rank)
     runs.update(tx, run_id, updated=tx.now)
+    if not owner and manifest.label.signature:  # An average brings that of its last parent.
+        runs.update(tx, run_id, signature=manifest.label.signature)
+    if runs.by_id(tx, run_id).target != Target(manifest.label.project, manifest.label.run):
+        run_records.publish(tx, run_id)  # It was renamed, and a rebuild must know whose this is.
     if manifest.label.file is None:
         messages.leave(tx, run_id, "checkpoint", manifest.id)
 

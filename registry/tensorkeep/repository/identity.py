@@ -15,6 +15,7 @@ class Identity(NamedTuple):
     registry: str
     folder: Path | None = None
     """The folder registry that writes to it, if the store lies outside that folder."""
+    format: int = FORMAT
 
 
 def identity(store: Store) -> Identity | None:
@@ -24,7 +25,7 @@ def identity(store: Store) -> Identity | None:
         if fields["format"] > FORMAT:
             raise newer_format(f"The store {store.url}", fields["format"])
         folder = Path(fields["folder"]) if "folder" in fields else None
-        return Identity(str(fields["registry"]), folder)
+        return Identity(str(fields["registry"]), folder, fields["format"])
     except MissingFileError:
         return None
     except (KeyError, TypeError, ValueError):

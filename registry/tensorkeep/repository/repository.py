@@ -123,21 +123,26 @@ class Repository:
                 self.store.put(layout.head(header.generation), b"")
             for mark in owed:
                 if mark not in self._published.marks:
-                    if manifest := manifests.pop(mark.checkpoint, None):
-                        self._put_manifest(layout.manifest(mark.checkpoint), manifest)
-                    self.store.put(mark.name, b"")
+                    self.put_mark(self.store, mark, manifests.pop(mark.checkpoint, None))
             self._published.marks = frozenset(owed)
             for generation in before:
                 if generation < header.generation:
                     self.store.delete(layout.head(generation))
 
-    def _put_manifest(self, name: str, manifest: bytes) -> None:
-        try:
-            self.store.put(name, manifest)
-        except UnavailableError:
-            # Once another process has written it, `gc` deletes this one's unfinished file.
-            if self.store.size(name) != len(manifest):
-                raise
+    @staticmethod
+    def put_mark(store: Store, mark: layout.Mark, owed: bytes | None) -> None:
+        """`owed` is a run's record, or the manifest that must be stored before the mark."""
+        is_record = mark.event == marks.RUN
+        if owed:
+            name = mark.name if is_record else layout.manifest(mark.checkpoint)
+            try:
+                store.put(name, owed)
+            except UnavailableError:
+                # Once another process has written it, `gc` deletes this one's unfinished file.
+                if store.size(name) != len(owed):
+                    raise
+        if not is_record:
+            store.put(mark.name, b"")
 
     def forget(self) -> None:
         """Look at the catalog afresh from here on."""

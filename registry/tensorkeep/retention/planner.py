@@ -24,6 +24,7 @@ class RunFacts:
         with_optimizer: The ids of those that still hold optimizer state.
         protected: By checkpoint id, the reasons why it may be neither removed nor slimmed.
         interrupted: Whether it was stopped half way, and may be waiting to resume.
+        outranked: Why `best_runs` takes its checkpoints, if it does.
     """
 
     name: str
@@ -32,6 +33,7 @@ class RunFacts:
     with_optimizer: Collection[str] = ()
     protected: Mapping[str, Sequence[str]] = field(default_factory=dict)
     interrupted: bool = False
+    outranked: str | None = None
 
 
 @dataclass
@@ -54,7 +56,12 @@ def plan(runs: Sequence[RunFacts], keep: Keep, now: datetime, ledger: Ledger | N
     """Apply a policy to runs. `max_bytes` bounds them together, and needs their `ledger`."""
     fates = _Fates()
     for run in runs:
-        _apply_rules(run, keep, now, fates)
+        if run.outranked:
+            fates.kept.update({each: list(why) for each, why in run.protected.items()})
+            fates.spared.update(run.protected)
+            fates.removed |= {c.id: run.outranked for c in run.saved if c.id not in run.protected}
+        else:
+            _apply_rules(run, keep, now, fates)
     if keep.max_bytes and ledger:
         _apply_max_bytes(runs, parse_size(keep.max_bytes), ledger, fates)
     result = Plan(warnings=fates.warnings)

@@ -10,11 +10,11 @@ from typing import Any
 import durationpy
 
 from tensorkeep.errors import InvalidInputError
-from tensorkeep.refs import Ranking, parse_ranking
+from tensorkeep.refs import Ranking, Target, parse_ranking
 from tensorkeep.units import parse_duration, parse_size
 
 _KEEPING = ("last", "best", "every", "within", "daily", "weekly")
-_COUNTS = ("last", "top", "every", "daily", "weekly", "optimizer_last")
+_COUNTS = ("last", "top", "every", "daily", "weekly", "optimizer_last", "best_runs", "samples_last")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -22,9 +22,9 @@ class Keep:
     """A retention policy: which checkpoints stay. The others go to the trash.
 
     A checkpoint stays if any of the rules, `last` to `weekly`, keeps it. So does a run's latest,
-    except under `idle`. The limits `optimizer_last`, `idle` and `max_bytes` then take from what the
-    rules keep. Nothing is taken from a checkpoint that is pinned, leased, registered in MLflow or
-    awaited by a watcher.
+    except under `idle`. The limits `optimizer_last`, `idle`, `max_bytes` and `best_runs` then take
+    from what the rules keep. Nothing is taken from a checkpoint that is pinned, leased, registered
+    in MLflow or awaited by a watcher.
 
     Args:
         last: Keep this many, of those saved last.
@@ -42,6 +42,10 @@ class Keep:
             if it has no best. An interrupted run keeps both. It is written like `within`.
         max_bytes: Remove the oldest until the run or project fits in this size, but never a run's
             latest or best. It is a number of bytes, or text such as `"200GB"` or `"1.5TiB"`.
+        best_runs: For a project: finished runs outside the best this many, by `best`, lose their
+            checkpoints and keep their metrics. Other runs are not ranked, and lose nothing to it.
+        samples_last: Keep the last this many attachments of each name, and those at the step of a
+            checkpoint that stays. If this is the whole policy, every checkpoint stays.
 
     Raises:
         InvalidInputError: There is no rule, a count is below 1, or a value cannot be read.
@@ -61,6 +65,8 @@ class Keep:
     optimizer_last: int | None = None
     idle: str | timedelta | None = None
     max_bytes: str | int | None = None
+    best_runs: int | None = None
+    samples_last: int | None = None
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -81,7 +87,9 @@ class Keep:
                 object.__setattr__(self, "max_bytes", size)
         if self.top != 1 and not self.best:
             raise InvalidInputError("`top` counts the best by a metric. Add best='metric:min'.")
-        if not any(getattr(self, name) for name in _KEEPING):
+        if self.best_runs and not self.best:
+            raise InvalidInputError("`best_runs` ranks runs by a metric. Add best='metric:min'.")
+        if not (any(getattr(self, name) for name in _KEEPING) or only_samples(self)):
             raise InvalidInputError(
                 f"This policy would keep nothing. Give at least one of {', '.join(_KEEPING)}."
             )
@@ -111,6 +119,11 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
+def only_samples(keep: Keep) -> bool:
+    """Whether it says nothing of checkpoints."""
+    return keep.to_dict().keys() == {"samples_last"}
+
+
 def rankings(keep: Keep) -> list[Ranking]:
     """The policy's `best` rules, parsed."""
     listed = [keep.best] if isinstance(keep.best, str) else keep.best or ()
@@ -136,3 +149,11 @@ def from_rules(rules: Mapping[Any, Any]) -> Keep:
 def check_keep(keep: object) -> None:
     if keep is not None and not isinstance(keep, Keep):
         raise InvalidInputError(f"A policy is a Keep, such as Keep(last=3); got {keep!r}.")
+
+
+def check_fits(keep: Keep | None, target: Target | None) -> None:
+    if keep and keep.best_runs and target and target.run:
+        raise InvalidInputError(
+            f"`best_runs` ranks the runs of a project, and {target} is one run. Give this policy "
+            f"to {target.project}/, whose runs follow it unless they have one of their own."
+        )

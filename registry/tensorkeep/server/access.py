@@ -9,7 +9,7 @@ from fastapi.security import HTTPBearer
 from tensorkeep.backend.interface import RunHandle
 from tensorkeep.backend.local import references
 from tensorkeep.backend.local.backend import LocalBackend
-from tensorkeep.catalog import checkpoints, runs, tokens
+from tensorkeep.catalog import audit, checkpoints, runs, tokens
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
 from tensorkeep.errors import InvalidInputError, NotFoundError
@@ -28,7 +28,7 @@ _SCOPES = get_args(TokenScope)
 _NEEDED_FOR = {
     "evaluate": "evaluation results",
     "train": "writing to runs",
-    "manage": "pins, removals, promotions, pruning and a project's policy",
+    "manage": "pins, removals, renames, promotions, pruning and a project's policy",
 }
 
 
@@ -85,7 +85,10 @@ class Access:
         if self.token.project is None:
             return text
         if not is_model_uri(text):
-            self.own(parse_reference(text).run)
+            reference = parse_reference(text)
+            if reference.id is not None:
+                return self._by_id(reference.run, reference.id)
+            self.own(reference.run)
             return text
         try:
             reference = references.parse(self.backend.repo, self.backend.mirror, text)
@@ -97,6 +100,21 @@ class Access:
                 f"{text} names no checkpoint of the project {self.token.project}. "
                 "Check the model's name and its alias or version in MLflow."
             ) from None
+
+    def _by_id(self, named: Target, checkpoint_id: str) -> str:
+        """What counts is the project that the checkpoint is in now, not the one that is named."""
+
+        def look(tx: Tx) -> tuple[Target, bool]:
+            if row := checkpoints.by_id(tx, checkpoint_id):
+                home = Target(row.checkpoint.project, row.checkpoint.run)
+                return home, runs.answers_to(tx, row.run_id, named)
+            event = audit.removal(tx, checkpoint_id)
+            return parse_run(event.target) if event else named, False
+
+        home, answers = self.backend.repo.query(look)
+        if home.project != self.token.project:
+            raise references.no_such_id(self.own(named), checkpoint_id)
+        return f"{home if answers else self.own(named)}@id:{checkpoint_id}"
 
     def hold(self, chosen: str) -> str:
         return tokens.hold_id(self.token, chosen)

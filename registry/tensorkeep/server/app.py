@@ -33,6 +33,7 @@ from tensorkeep.server.routes import (
     downloads,
     listings,
     manage,
+    runs,
     saves,
     store,
     training,
@@ -119,7 +120,8 @@ def application(backend: LocalBackend) -> ASGIApp:
     )
     for kind in (TensorkeepError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explained)
-    for module in (downloads, blocks, store, listings, changes, training, saves, manage, copies):
+    looking = downloads, blocks, store, listings, runs
+    for module in (*looking, changes, training, saves, manage, copies):
         app.include_router(module.router)
 
     @app.get("/healthz", tags=["Operate"], summary="Health")

@@ -12,10 +12,11 @@ HEADS = "heads/"
 MARKS = "marks/"
 PACKS = "packs/"
 MANIFESTS = "manifests/"
+TOMBSTONES = "tombstones/"
 
 
 class Mark(NamedTuple):
-    """An empty file whose name records one change to a checkpoint, for `rebuild`."""
+    """A file whose name records one change to a checkpoint or a run, for `rebuild`."""
 
     checkpoint: str
     generation: int

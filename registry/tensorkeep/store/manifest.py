@@ -14,6 +14,7 @@ from tensorkeep.store import tree
 
 _OPEN, _MIDDLE, _CLOSE = b'{"blake3":"', b'","manifest":', b"}\n"
 _WRITTEN_AS = 1
+"""The first format of the store that a manifest is valid in."""
 _LATER = ("parents", "plain")
 """These fields of a label lie beside it, where the first release's HTTP client passes over them."""
 

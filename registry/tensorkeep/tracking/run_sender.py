@@ -1,6 +1,5 @@
 """Sending one run's backlog to MLflow. A step that is repeated after a crash adds nothing."""
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping
 
@@ -9,11 +8,11 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag, ViewT
 from mlflow.exceptions import MlflowException
 
 from tensorkeep import configs
-from tensorkeep.catalog import checkpoints, outbox, runs, schema
+from tensorkeep.catalog import checkpoints, outbox, run_records, runs, schema
 from tensorkeep.catalog.outbox import Message, MlflowRun
 from tensorkeep.records import Checkpoint
 from tensorkeep.repository.repository import Repository
-from tensorkeep.tracking import databricks, names, uris
+from tensorkeep.tracking import databricks, names, run_tags, uris
 from tensorkeep.tracking.experiments import experiment_id
 from tensorkeep.tracking.mlflow_client import if_exists, lacks_endpoint, or_refusal, usable_model
 
@@ -50,7 +49,7 @@ class RunSender:
         if not self._messages or self._messages[0].kind != "started":
             self._attach()
         for message in self._messages:
-            if message.kind == "ended" and not self._send_points():
+            if message.kind in ("ended", "removed") and not self._send_points():
                 return False
             if not self._send_message(message):
                 self._send_points()
@@ -67,10 +66,15 @@ class RunSender:
             self._start(message)
         elif message.kind == "freed":
             self._delete_model(payload["model_id"])
+        elif message.kind in ("removed", "undeleted"):
+            removed = message.kind == "removed"
+            self._remote = run_tags.set_removed(self._client, self._noted, removed=removed)
         elif self._remote is None:
             pass  # Someone deleted the run in MLflow, which then takes nothing more for it.
         elif message.kind == "checkpoint":
             return self._add_model(self._remote, message)
+        elif message.kind == "described":
+            self._annotate(self._remote)
         elif message.kind == "recorded":
             times = dict.fromkeys(payload["metrics"], message.time)
             model_id = self._repo.query(lambda tx: outbox.model_id(tx, message.checkpoint_id or ""))
@@ -122,11 +126,14 @@ class RunSender:
     def _find_or_create_run(self, started: float) -> Run:
         self._switch_to(None, None)
         experiment = experiment_id(self._client, self._run.project)
-        digest = hashlib.sha256(str(self._run.target).encode()).hexdigest()[:16]
-        identity = f"{self._registry_id}-{digest}"
+        identity = run_tags.identity(self._registry_id, self._run.target)
         same = f"tags.`{uris.RUN_TAG}` = '{identity}'"
-        if found := self._client.search_runs([experiment], same, ViewType.ACTIVE_ONLY, 1):
-            return self._client.get_run(found[0].info.run_id)
+        for found in self._client.search_runs([experiment], same, ViewType.ACTIVE_ONLY):
+            # MLflow may not have heard yet that an earlier run of this name was renamed or freed.
+            with self._repo.read() as tx:
+                taken = outbox.is_anothers(tx, found.info.run_id, self._run.id)
+            if not taken:
+                return self._client.get_run(found.info.run_id)
         tags = {uris.RUN_TAG: identity}
         return self._client.create_run(experiment, _milliseconds(started), tags, self._run.name)
 
@@ -153,6 +160,16 @@ class RunSender:
             params=[Param(key, text) for key, text in params.items()],
             tags=[RunTag(names.key(name), names.value(fact)) for name, fact in tags.items()],
         )
+        if fresh:
+            self._annotate(remote)
+
+    def _annotate(self, remote: Run) -> None:
+        """Send the name, tags and note as they are now, which may be later than the message."""
+        with self._repo.read() as tx:
+            run = runs.by_key(tx, self._run.key) or self._run
+            name, own = run.target, run_records.annotations(tx, run.id)
+        identity = None if self._noted.borrowed else run_tags.identity(self._registry_id, name)
+        run_tags.describe(self._client, remote.info.run_id, name, own, identity)
 
     # Metrics
 
@@ -212,6 +229,8 @@ class RunSender:
         if not self._repo.changed(lambda tx: outbox.mark_mirrored(tx, saved.id)):
             return True
         times = dict.fromkeys(values, saved.created.timestamp()) | times
+        for name, text in run_tags.of_parents(saved).items() - remote.data.tags.items():
+            self._client.set_tag(remote.info.run_id, name, text)
         try:
             found = self._find_model(remote, saved) if row.mirrored else None
             model_id = found or self._make_model(remote, saved)
@@ -247,7 +266,7 @@ class RunSender:
             uris.URI_TAG: uris.of_checkpoint(saved, self._repo.location.url),
             uris.NOTED_TAG: "true",
             "tensorkeep.ref": saved.ref,
-        }
+        } | run_tags.of_parents(saved)
         model = self._client.create_logged_model(
             remote.info.experiment_id,
             names.logged_model(saved.run, saved.step),
@@ -266,6 +285,9 @@ class RunSender:
         """Record in the catalog what the run's counterpart in MLflow is."""
         self._noted = run
         with self._repo.database.gate() as tx:
+            if not runs.exists(tx, self._run.id):
+                outbox.report_gone(tx, self._run.id, run)
+                return
             # A promotion may have added a Model Registry since this object was made.
             registries = outbox.mlflow_run(tx, self._run.id).registries
             outbox.set_mlflow_run(tx, self._run.id, run._replace(registries=registries))

@@ -4,15 +4,17 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from mlflow.exceptions import MlflowException
 
-from tensorkeep.catalog import checkpoints, outbox
+from tensorkeep.catalog import checkpoints, outbox, runs
+from tensorkeep.catalog.runs import GoneError
 from tensorkeep.errors import NotFoundError, TensorkeepError, UnavailableError
 from tensorkeep.repository import locks
 from tensorkeep.repository.repository import Repository
-from tensorkeep.tracking import names, registration, uris
+from tensorkeep.tracking import names, registration, run_tags, uris
 from tensorkeep.tracking.known_mlflows import KnownMlflows
 from tensorkeep.tracking.mlflow_client import usable_model
 from tensorkeep.tracking.run_sender import RunSender
@@ -94,6 +96,7 @@ class WorkerService:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         tags = {"tensorkeep.ref": row.checkpoint.ref} | ({"tensorkeep.once": once} if once else {})
+        tags |= run_tags.of_parents(row.checkpoint)
         newest = client.get_registered_model(name).latest_versions if once else []
         version = next((each for each in newest if tags.items() <= each.tags.items()), None) or (
             client.create_model_version(
@@ -165,20 +168,33 @@ class WorkerService:
                 self._holds.discard(hold)
 
     def _send_locked(self, run_id: int) -> bool:
-        sender = RunSender(self._repo, self._client, self._main_uri, run_id)
         try:
-            done = sender.send()
-            self._mlflows.note_registry(run_id, sender.uri)
-            return done
-        except TensorkeepError:
-            raise
-        except Exception as error:
-            if not self._is_up(sender.uri):
-                raise _DownError(sender.uri, error) from None
-            raise UnavailableError(names.failure(sender.uri, error)) from None
+            sender = RunSender(self._repo, self._client, self._main_uri, run_id)
+        except GoneError:
+            with self._naming_failures(partial(self._destination, run_id)):
+                self._sent += run_tags.send_farewell(
+                    self._repo, self._client, self._main_uri, run_id
+                )
+            return True
+        try:
+            with self._naming_failures(lambda: sender.uri):
+                done = sender.send()
+                self._mlflows.note_registry(run_id, sender.uri)
+            return done and self._repo.query(lambda tx: runs.exists(tx, run_id))
         finally:
             self._sent += sender.sent
             self._notices |= {sender.notice} if sender.notice else set()
+
+    @contextlib.contextmanager
+    def _naming_failures(self, uri: Callable[[], str]) -> Iterator[None]:
+        try:
+            yield
+        except TensorkeepError:
+            raise
+        except Exception as error:
+            if not self._is_up(uri()):
+                raise _DownError(uri(), error) from None
+            raise UnavailableError(names.failure(uri(), error)) from None
 
     def _is_up(self, uri: str) -> bool:
         try:

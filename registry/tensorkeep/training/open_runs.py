@@ -30,6 +30,12 @@ def await_saves_for(ref: str) -> None:
         await_saves(reference.run)
 
 
-def flush_metrics(target: Target) -> None:
+def follow(target: Target) -> None:
+    """Have the open runs of that name hear that they were renamed."""
+    for run in _within(target):
+        run.follow()
+
+
+def flush_metrics(target: Target | None) -> None:
     for run in _within(target):
         run.recorder.flush(retry=True)

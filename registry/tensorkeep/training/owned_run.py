@@ -20,6 +20,7 @@ from typing import Any
 import numpy.random  # noqa: F401
 
 from tensorkeep.backend.interface import Backend, RunHandle
+from tensorkeep.backend.names import Followed
 from tensorkeep.distributed.join import join
 from tensorkeep.distributed.ranks import Ranks
 from tensorkeep.distributed.shards import capture_share
@@ -61,7 +62,8 @@ class OwnedRun:
         `stop_ranks` are the same in a second group, where `should_stop` never meets a save.
         """
         self._stop, self._stop_ranks = stop, stop_ranks or Ranks()
-        self.backend, self.handle, self.target = backend, handle, handle.target
+        self.backend, self.handle = backend, handle
+        self._followed = Followed(backend.runs, handle.target, handle.key)
         self.ranks, self._in_shares = ranks or Ranks(), ranks is not None
         self.leads = self.ranks.rank == 0
         """Only rank 0 records metrics and ends the run."""
@@ -87,6 +89,15 @@ class OwnedRun:
         if multiprocessing.parent_process():
             # A multiprocessing child ends without running what `atexit` holds.
             multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
+
+    @property
+    def target(self) -> Target:
+        """Its name, as last heard."""
+        return self.handle.target
+
+    def follow(self) -> None:
+        """Hear whether it was renamed."""
+        self.handle = replace(self.handle, target=self._followed.look())
 
     def save(
         self, state: Any, step: int, metrics: Mapping[str, Any] | None, background: bool
@@ -213,6 +224,7 @@ class OwnedRun:
                 await_saves_for(ref)
             self.let_save_end()
             self.check_open()
+            self.follow()
             # A handler that saved now would store the unrestored state as `@latest`.
             with postponed(Until.CTRL_C):
                 try:
@@ -233,6 +245,8 @@ class OwnedRun:
     @postponed(Until.SECOND_CTRL_C)
     @detached
     def resumed_from(self, checkpoint: Checkpoint) -> None:
+        if Target(checkpoint.project, checkpoint.run) != self.target:
+            self.follow()
         own = Target(checkpoint.project, checkpoint.run) == self.target
         # Restores with no save between them add up, as those of a student and its teacher do.
         before = self._parents if self._saved_step is None else ()
@@ -310,6 +324,7 @@ class OwnedRun:
         if time.monotonic() - self._beat > lifetime() / 5:
             self.backend.runs.heartbeat(self.handle)
             self._beat = time.monotonic()
+            self.follow()
         self.recorder.flush()
 
 

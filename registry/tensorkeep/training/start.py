@@ -1,11 +1,12 @@
 """From the arguments of `start_run` to a run that this process owns."""
 
 import glob
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkeep import configs
+from tensorkeep import annotations, configs
 from tensorkeep.backend.interface import Backend, RunHandle, StartRequest
 from tensorkeep.distributed.ranks import Ranks
 from tensorkeep.distributed.shared_run import start_together
@@ -33,6 +34,7 @@ def start(
     stop_on: StopOn | StopRequest = None,
     distributed: bool = False,
     mlflow_run: tuple[str, str] | None = None,
+    tags: Mapping[str, Any] | None = None,
 ) -> OwnedRun:
     """`mlflow_run` is the URI and id of an MLflow run to use; by default the active one.
 
@@ -63,6 +65,7 @@ def start(
             signature=signature.to_dict() if signature else None,
             environment=environment.describe(),
             mlflow_run=mlflow_run,
+            tags=annotations.changes(tags),
         )
         return backend.runs.start(request)
 

@@ -81,17 +81,18 @@ class _Reader:
 def copy_checkpoint(
     source: Backend,
     to: Backend,
-    run: Target,
+    names: tuple[Target, Target],
     copy: PortableCheckpoint,
     base: str | None,
     moved: Callable[[int], None],
 ) -> Checkpoint | None:
     """Copy it, under a lease. `moved` is told of each count of bytes that has crossed.
 
-    `base` is the id of a checkpoint that both sides have, from which it may differ only a little.
+    `names` are the run's in the source and in the target. `base` is the id of a checkpoint that
+    both sides have, from which it may differ only a little.
     Returns the source's checkpoint; None if the target turned out to have it, or to have freed it.
     """
-    ref, lock = f"{run}@id:{copy.id}", threading.Lock()
+    ref, lock = f"{names[0]}@id:{copy.id}", threading.Lock()
 
     def tell(count: int) -> None:
         with lock:
@@ -101,7 +102,7 @@ def copy_checkpoint(
         with ExitStack() as lease:
             checkpoint = _live(partial(leased_if_possible, source, ref, lease, _holder(to)))
             try:
-                send = partial(_send, source, checkpoint, copy, base, to, run, tell)
+                send = partial(_send, source, checkpoint, copy, base, to, names[1], tell)
                 return checkpoint if again_if_expired(send) else None
             except CorruptError as error:
                 # Where no lease could be taken, it may have been slimmed or freed meanwhile.
@@ -147,7 +148,7 @@ def _send(
 ) -> bool:
     manifest = source.bytes.manifest(checkpoint)
     reader = _Reader(partial(source.bytes.read, checkpoint), moved)
-    bases = _bases(source, manifest, f"{run}@id:{base}") if base else {}
+    bases = _bases(source, manifest, replace(checkpoint, id=base).ref) if base else {}
     contents = [
         reader.content(blob, *bases.get(blob.id, (None, 1)))
         for blob in manifest.held(checkpoint.slimmed)

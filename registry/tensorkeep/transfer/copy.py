@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorkeep.backend.interface import Backend
+from tensorkeep.backend.names import Followed
 from tensorkeep.errors import InvalidInputError, NotFoundError, TensorkeepError, UnavailableError
 from tensorkeep.periodic import PeriodicTask
 from tensorkeep.portable import Terms
@@ -68,15 +69,19 @@ class _Copy:
     def __init__(self, route: Route, target: Target | None) -> None:
         self._route, self._target, self._tally = route, target, route.tally
         self._runs: dict[str, RunCopy] = {}
+        self._followed: Followed | None = None
 
     def heartbeat(self) -> None:
         for run in list(self._runs.values()):
             run.heartbeat()
 
     def find(self) -> list[RunInfo]:
-        found = self._route.source.runs.find(self._target)
-        if self._target and not found:
-            raise NotFoundError(f"No project {self._target.project}. `tensorkeep runs` lists all.")
+        runs, target = self._route.source.runs, self._target
+        found = runs.find(self._followed.look() if self._followed else target)
+        if target and not found:
+            runs.check_project(target.project)
+        if target and target.run and not self._followed:
+            self._followed = Followed(runs, target, found[0].id)
         return found
 
     def update(self, runs: list[RunInfo]) -> None:
@@ -88,11 +93,11 @@ class _Copy:
             check_abandoned()
             flush_metrics(name := Target(run.project, run.name))
             try:
-                self._runs.setdefault(run.ref, RunCopy(self._route, name)).update(size)
+                self._runs.setdefault(run.id, RunCopy(self._route, name, run.id)).update(size)
             except UnavailableError:
                 raise
             except TensorkeepError as error:
-                del self._runs[run.ref]
+                del self._runs[run.id]
                 self._route.fail(run.ref, error)
 
     def follow(self) -> None:

@@ -1,9 +1,11 @@
 """Bringing one run up to date in another registry."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tensorkeep.backend.interface import Backend
+from tensorkeep.backend.names import Followed
 from tensorkeep.errors import (
     ConflictError,
     CorruptError,
@@ -11,8 +13,15 @@ from tensorkeep.errors import (
     NotFoundError,
     TensorkeepError,
 )
-from tensorkeep.portable import MAX_CHUNKS, ChunkName, Inventory, PortableCheckpoint, PortableRun
-from tensorkeep.refs import Target
+from tensorkeep.portable import (
+    MAX_CHUNKS,
+    ChunkName,
+    Inventory,
+    PortableCheckpoint,
+    PortableRun,
+    Whereabouts,
+)
+from tensorkeep.refs import Target, parse_run
 from tensorkeep.tasks import check_abandoned
 from tensorkeep.transfer.checkpoint_copy import GoneError, copy_checkpoint
 from tensorkeep.transfer.tally import Tally
@@ -44,8 +53,10 @@ class RunCopy:
     status goes last, so that a watcher in the target does not take the run for complete too early.
     """
 
-    def __init__(self, route: Route, run: Target) -> None:
-        self._route, self._run, self._tally = route, run, route.tally
+    def __init__(self, route: Route, run: Target, key: str) -> None:
+        self._route, self._tally = route, route.tally
+        self._own, self._run = Followed(route.source.runs, run, key), run
+        """Its names in the source and in the target. Either side may rename it."""
         self._source, self._to = route.source.copies, route.to.copies
         self._open: PortableRun | None = None
         """The record that was sent last, until the run has ended in the target."""
@@ -60,12 +71,41 @@ class RunCopy:
         """Keep the run from counting as lost in the target. Any thread may call."""
         with self._sending:
             if self._open:
-                self._send_run(self._open)
+                with suppress(ConflictError, NotFoundError):  # Renamed there: `update` follows it.
+                    self._send_run(self._open)
 
     def update(self, expected: int) -> None:
         """`expected` is what the tally's total has counted for the run so far."""
-        ours = self._source.inventory(self._run)
-        if _fingerprint(ours) == self._copied:
+        while True:
+            names = self._own.name, self._run
+            try:
+                return self._update(expected)
+            except NotFoundError:
+                self._locate(self._source.inventory(self._own.look()))
+                if names == (self._own.name, self._run):
+                    raise
+
+    def _locate(self, ours: Inventory) -> bool:
+        """Find its name in the target. False if it was removed there, and has nothing new."""
+        ids = [each.id for each in ours.checkpoints if not each.trashed]
+        own, found = self._own.name, Whereabouts()
+        with suppress(NotFoundError):  # The target is yet to be created.
+            found = self._to.locate(own, [each.key for each in ours.run.attempts] + ids[-1000:])
+        with self._sending:
+            self._run = parse_run(found.name) if found.name else own
+        if found.removed:
+            trashed = self._route.to.retention.trash(self._run) if found.name else []
+            if {*ids} <= {each.checkpoint.id for each in trashed}.union(self._to.freed(ids)):
+                self._tally.removed.update(ids)
+                self._tally.warn(f"{own} was removed in the target, so it is left out.")
+                return False
+        elif self._run != own:
+            self._tally.warn(f"{own} is called {self._run} in the target, and keeps that name.")
+        return True
+
+    def _update(self, expected: int) -> None:
+        ours = self._source.inventory(self._own.look() if self._copied else self._own.name)
+        if _fingerprint(ours) == self._copied or not self._locate(ours):
             return
         self._introduce(ours)
         theirs = self._to.inventory(self._run)
@@ -123,7 +163,7 @@ class RunCopy:
                 count += extent.points - points
         for start in range(0, len(names), MAX_CHUNKS):
             check_abandoned()
-            chunks = self._source.chunks(self._run, names[start : start + MAX_CHUNKS])
+            chunks = self._source.chunks(self._own.name, names[start : start + MAX_CHUNKS])
             self._to.receive_chunks(self._run, chunks)
         self._tally.points += count
 
@@ -182,7 +222,9 @@ class RunCopy:
         check_abandoned()
         try:
             copy = self._allowed(copy, pinned_there=False)
-            checkpoint = copy_checkpoint(route.source, route.to, self._run, copy, base, moved)
+            checkpoint = copy_checkpoint(
+                route.source, route.to, (self._own.name, self._run), copy, base, moved
+            )
         except GoneError:
             tally.warn(f"Checkpoints of {self._run} were removed before their turn to be copied.")
             return

@@ -26,6 +26,8 @@ _LIMITS = {
     "optimizer_last": ("Optimizer state of last", "2", "Older checkpoints lose that state."),
     "idle": ("Idle after", "30d", "A run that is idle for this long keeps only its best."),
     "max_bytes": ("At most", "200GB", "Removes the oldest until it fits, not the latest or best."),
+    "best_runs": ("Best runs", "3", "A project's other finished runs lose their checkpoints."),
+    "samples_last": ("Attachments of last", "5", "Of each name. Those at a kept step stay too."),
 }
 
 
@@ -45,7 +47,7 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         stored = policies.get(target) or policies.get(f"{target.partition('/')[0]}/")
         inherited = " (its project's)" if stored and target not in policies else ""
         note(f"Now: {records.rules(stored) if stored else 'no policy'}{inherited}")
-        rules = _editor(stored.to_dict() if stored else {})
+        rules = _editor(stored.to_dict() if stored else {}, of_project=target.endswith("/"))
         clearing = target in policies and actions.button(
             context, "Clear the policy", type="tertiary"
         )
@@ -67,13 +69,15 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         _preview_and_apply(context, target, tk.Keep(**rules), exempt)
 
 
-def _editor(stored: dict[str, Any]) -> dict[str, Any]:
+def _editor(stored: dict[str, Any], *, of_project: bool) -> dict[str, Any]:
     """Draw the rules' inputs, and return the draft: the stored rules, as changed by the URL."""
     rules: dict[str, Any] = {}
     for heading, inputs in (("Keep", _KEEPING), ("Limits", _LIMITS)):
         section(heading)
         grid = st.grid(2, min_column_width=110)
         for name, (label, example, hint) in inputs.items():
+            if name == "best_runs" and not of_project:
+                continue
             value = stored.get(name, "")
             text = url.get(name, "; ".join(value) if isinstance(value, list) else str(value))
             grid.text_input(label, placeholder=f"e.g. {example}", help=hint, **url.bind(name, text))

@@ -7,7 +7,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
-from tensorkeep_dashboard.components import records, url
+from tensorkeep_dashboard.components import records, url, words
 from tensorkeep_dashboard.components.display import callout, note, table, tiles
 from tensorkeep_dashboard.components.markup import Tone, chip
 
@@ -34,6 +34,8 @@ def render(plan: tk.Plan) -> None:
             "Freed once it is emptied": tk.format_size(plan.bytes_freed),
         }
     )
+    if plan.attachments:
+        note(f"Besides those, {words.counted(len(plan.attachments), 'attachment')} would go.")
     fates = [(_WORDS[fate], decision) for fate, decision in plan.fates()]
     if not fates:
         return

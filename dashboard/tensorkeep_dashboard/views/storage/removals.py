@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 import streamlit as st
 
@@ -51,10 +52,13 @@ def _describe(item: tk.Trashed) -> None:
     left = (item.expires - datetime.now(UTC)).total_seconds()
     ends = f"{words.duration(left)} left" if left > 0 else "expired"
     part = chip("optimizer state", "warn") if item.part == "optimizer" else None
+    name: Any = records.checkpoint_link(saved, str(saved))
+    if item.attachment is not None:
+        name, part = f"{item.attachment} of {records.run_of(saved)}", chip("attachment", "warn")
     show(
         tag(
             "div.entry",
-            tag("div", records.checkpoint_link(saved, str(saved)), " ", part),
+            tag("div", name, " ", part),
             tag("div", item.reason),
             tag("div", records.when(item.removed), muted(f" · {ends}")),
         )

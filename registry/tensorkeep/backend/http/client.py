@@ -117,6 +117,18 @@ class HttpRetention(HttpTopic):
     def trash(self, target: Target | None) -> list[records.Trashed]:
         return self.server.get("trash", list[records.Trashed], target=target)
 
+    def remove_run(self, run: Target, dry_run: bool) -> records.TrashedRun:
+        body = {"run": str(run), "dry_run": bool(dry_run)}
+        return self.server.ask("POST", "trash/runs", records.TrashedRun, body=body)
+
+    def undelete_run(self, run: Target) -> records.RunInfo:
+        if not self.trashed_runs(run):  # The route does not say so, since it may be repeated.
+            raise NotFoundError(f"Run {run} is not in the trash.")
+        return self.server.ask("POST", "undelete/runs", records.RunInfo, body={"run": str(run)})
+
+    def trashed_runs(self, target: Target | None) -> list[records.TrashedRun]:
+        return self.server.get("trash/runs", list[records.TrashedRun], target=target)
+
     def audit(self, target: Target | None, limit: int) -> list[records.Event]:
         return self.server.get("audit", list[records.Event], target=target, limit=limit)
 

@@ -13,6 +13,7 @@ from tensorkeep.portable import (
     PortableChunk,
     PortableRun,
     Terms,
+    Whereabouts,
 )
 from tensorkeep.refs import Target
 from tensorkeep.store.draft import Written
@@ -26,6 +27,10 @@ def _bringing(run: Target, copy: PortableRun | PortableCheckpoint) -> dict[str, 
 class HttpCopies(HttpTopic):
     def terms(self) -> Terms:
         return self.server.get("copies/terms", Terms)
+
+    def locate(self, run: Target, ids: Sequence[str]) -> Whereabouts:
+        body = {"run": str(run), "ids": list(ids)}
+        return self.server.ask("POST", "copies/locate", Whereabouts, body=body)
 
     def inventory(self, run: Target) -> Inventory:
         return self.server.get("copies/inventory", Inventory, run=run)

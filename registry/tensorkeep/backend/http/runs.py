@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import httpx
 
 from tensorkeep import records
+from tensorkeep.annotations import NOTE, Changes
 from tensorkeep.backend.http import wire
 from tensorkeep.backend.http.connection import Connection, HttpTopic, batched
 from tensorkeep.backend.interface import RunHandle, StartRequest
 from tensorkeep.errors import ConflictError, NotFoundError
 from tensorkeep.metrics.chunks import Chunk
-from tensorkeep.refs import Target
+from tensorkeep.refs import Target, parse_run
 from tensorkeep.settings import without_secrets
 
 if TYPE_CHECKING:
@@ -37,6 +38,31 @@ class HttpRuns(HttpTopic):
 
     def find(self, target: Target | None) -> list[records.RunInfo]:
         return self.server.get("runs", list[records.RunInfo], target=target)
+
+    def search(
+        self, project: Target | None, where: str | None, sort: str | None
+    ) -> list[records.RunInfo]:
+        query = {"project": project and project.project, "where": where, "sort": sort}
+        return self.server.get("runs/search", list[records.RunInfo], **query)
+
+    def check_project(self, project: str) -> None:
+        self.server.tell("GET", "project", query={"name": project})
+
+    def name_of(self, key: str) -> Target | None:
+        with suppress(NotFoundError):
+            return parse_run(self.server.get("runs/name", str, id=key))
+        return None
+
+    def annotate(self, run: Target, changes: Changes) -> records.RunInfo:
+        tags = {name: text for name, text in changes.items() if name != NOTE}
+        body = {"run": str(run), "tags": tags}
+        note = {"note": changes[NOTE] or ""} if NOTE in changes else {}
+        return self.server.ask("PATCH", "runs", records.RunInfo, body=body | note)
+
+    def rename(self, run: Target, new: Target) -> records.RunInfo:
+        # With its id, a repeat finds the run under its new name.
+        body = {"run": str(run), "id": self.find(run)[0].id, "name": str(new)}
+        return self.server.ask("POST", "runs/rename", records.RunInfo, body=body)
 
     def attempts(self, run: Target) -> list[records.Attempt]:
         return self.server.get("attempts", list[records.Attempt], run=run)
@@ -65,6 +91,7 @@ class HttpRuns(HttpTopic):
             "signature": wire.encode(request.signature, Any),
             "environment": wire.encode(request.environment, Any),
             "mlflow_run": lent and (without_secrets(lent[0]), lent[1]),
+            "tags": request.tags,
         }
         started = self.server.ask("POST", "runs", wire.Started, body=body)
         self._warn(started.warnings)

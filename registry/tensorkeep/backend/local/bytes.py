@@ -45,7 +45,7 @@ class LocalBytes(Topic):
 
     def save(self, run: RunHandle, draft: Draft, label: Label, created: float | None) -> Checkpoint:
         checkpoint = commits.save(self.repo, draft, label, _destination(run), created)
-        self._prune_after(run, label)
+        self._prune_after(run)
         return checkpoint
 
     @contextmanager
@@ -58,9 +58,9 @@ class LocalBytes(Topic):
     def commit(self, run: RunHandle, manifest: Manifest, shares: Sequence[Written]) -> Checkpoint:
         job = Job(self.repo, manifest.id)
         checkpoint = commits.commit(job, manifest, shares, _destination(run))
-        self._prune_after(run, manifest.label)
+        self._prune_after(run)
         return checkpoint
 
-    def _prune_after(self, run: RunHandle, label: Label) -> None:
-        if run.token and label.file is None:
-            self.pruning.after_save(run.target, run.token)
+    def _prune_after(self, run: RunHandle) -> None:
+        if run.token:
+            self.pruning.after_save(run.id, run.token)

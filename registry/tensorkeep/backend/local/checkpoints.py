@@ -16,7 +16,11 @@ from tensorkeep.refs import Target
 
 class LocalCheckpoints(Topic):
     def find(self, run: Target) -> list[Checkpoint]:
-        return [row.checkpoint for row in self._within(run, lambda tx: checkpoints.live(tx, run))]
+        def ask(tx: Tx) -> list[checkpoints.Row]:
+            runs.get(tx, run) if run.run else runs.check_project(tx, run.project)
+            return checkpoints.live(tx, run)
+
+        return [row.checkpoint for row in self.repo.query(ask)]
 
     def get(self, ref: str) -> Checkpoint:
         return self._get(ref)

@@ -11,7 +11,17 @@ from blake3 import blake3
 from tensorkeep import portable
 from tensorkeep.backend.local.copy_checks import check_checkpoint, check_chunks, check_run
 from tensorkeep.backend.local.topic import Topic
-from tensorkeep.catalog import checkpoints, copies, holds, inventory, jobs, marks, runs, schema
+from tensorkeep.catalog import (
+    checkpoints,
+    copies,
+    holds,
+    inventory,
+    jobs,
+    marks,
+    runs,
+    schema,
+    standings,
+)
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import ConflictError, UnavailableError
 from tensorkeep.maintenance import debris
@@ -30,6 +40,9 @@ class LocalCopies(Topic):
         where = store.url if store.remote else os.path.realpath(store.url)
         place = ascii((self.repo.query(schema.header).id, where))
         return portable.Terms(blake3(place.encode()).hexdigest(16))
+
+    def locate(self, run: Target, ids: Sequence[str]) -> portable.Whereabouts:
+        return self.repo.query(lambda tx: inventory.locate(tx, run, ids))
 
     def inventory(self, run: Target) -> portable.Inventory:
         return self.repo.query(lambda tx: inventory.of(tx, runs.get(tx, run)))
@@ -66,7 +79,7 @@ class LocalCopies(Topic):
             if (row and row.run_id == own.id) or marks.freed(tx, [copy.id]):
                 # A repeat after a lost connection finds that its jobs have completed.
                 return not any(_is_job(tx, share.job) for share in shares)
-            if row or _is_job(tx, copy.id):
+            if row or _is_job(tx, copy.id) or runs.by_key(tx, copy.id):
                 raise ConflictError(
                     f"{run}@{label.step} was not copied: its id {copy.id} names something else "
                     "in the target. Export it, and import the file."
@@ -88,11 +101,17 @@ class LocalCopies(Topic):
         self.repo.changed(lambda tx: copies.merge_policy(tx, Target(project), checked))
 
     def apply_policy(self, run: Target, spared: Sequence[str]) -> list[str]:
-        return apply.routine(self.repo, run, self.mirror.registered, spared)
+        run_id = self.repo.query(lambda tx: runs.get(tx, run)).id
+        return apply.routine(self.repo, run_id, self.mirror.registered, spared)
 
     def end_run(self, run: Target, copy: PortableRun) -> None:
         check_run(copy)
-        self.repo.changed(lambda tx: copies.end_run(tx, runs.get(tx, run), copy))
+
+        def change(tx: Tx) -> None:
+            copies.end_run(tx, row := runs.get(tx, run), copy)
+            standings.settle(tx, row.id)
+
+        self.repo.changed(change)
 
 
 def _is_job(tx: Tx, job: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import get_args
 
-from tensorkeep import configs
+from tensorkeep import annotations, configs
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.metrics.chunks import POINT
 from tensorkeep.portable import PortableCheckpoint, PortableChunk, PortableRun
@@ -60,7 +60,12 @@ def check_run(run: PortableRun) -> None:
     for config in (run.config, *(each.config for each in run.attempts)):
         configs.plain(config)
     if run.policy is not None:
-        from_rules(run.policy)
+        _need("the run's policy", not from_rules(run.policy).best_runs)
+    for name, (text, time) in run.annotations.items():
+        _need("a tag", _times(time), _are(str, name, text or ""))
+        annotations.changes(None, text) if name == annotations.NOTE else annotations.changes(
+            {name: text}
+        )
 
 
 def check_chunks(chunks: Iterable[PortableChunk]) -> None:

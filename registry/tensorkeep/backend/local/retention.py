@@ -4,13 +4,14 @@ from typing import Any
 
 from tensorkeep.backend.local.references import in_trash
 from tensorkeep.backend.local.topic import Topic
-from tensorkeep.catalog import audit, checkpoints, marks, policies, runs, trash
+from tensorkeep.catalog import audit, checkpoints, listing, marks, policies, run_trash, runs, trash
 from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance import removal
 from tensorkeep.maintenance.prune.apply import explain, prune
-from tensorkeep.records import Checkpoint, Event, Plan, Trashed
+from tensorkeep.records import Checkpoint, Event, Plan, RunInfo, Trashed, TrashedRun
 from tensorkeep.refs import Target
-from tensorkeep.retention.policy import Keep
+from tensorkeep.retention.policy import Keep, check_fits
 
 
 class LocalRetention(Topic):
@@ -26,6 +27,7 @@ class LocalRetention(Topic):
             if keep and runs.set_retention(tx, target, True):
                 audit.add(tx, "policy", target, "retention turned on")
 
+        check_fits(keep, target)
         self.repo.open(create=target.run is None)
         self.repo.changed(change)
 
@@ -56,7 +58,27 @@ class LocalRetention(Topic):
         return removal.undelete(self.repo, self.repo.query(lambda tx: in_trash(tx, reference)))
 
     def trash(self, target: Target | None) -> list[Trashed]:
-        return [entry.item for entry in self._within(target, lambda tx: trash.entries(tx, target))]
+        found = self._within(target, lambda tx: trash.entries(tx, target), with_trash=True)
+        return [entry.item for entry in found]
+
+    def remove_run(self, run: Target, dry_run: bool) -> TrashedRun:
+        row = self.repo.query(lambda tx: runs.get(tx, run, with_trash=True))
+        return removal.remove_run(self.repo, row.id, self.mirror.registered, dry_run=dry_run)
+
+    def undelete_run(self, run: Target) -> RunInfo:
+        found = self.repo.query(lambda tx: runs.get(tx, run, with_trash=True))
+        if found.removed is None:
+            raise NotFoundError(f"Run {run} is not in the trash.")
+
+        def change(tx: Tx) -> RunInfo:
+            if (row := runs.by_id(tx, found.id)).removed is not None:
+                run_trash.take_back(tx, row, removal.BY_HAND)
+            return listing.find(tx, row.target)[0]
+
+        return self.repo.changed(change)
+
+    def trashed_runs(self, target: Target | None) -> list[TrashedRun]:
+        return self._within(target, lambda tx: run_trash.entries(tx, target), with_trash=True)
 
     def audit(self, target: Target | None, limit: int) -> list[Event]:
-        return self._within(target, lambda tx: audit.recent(tx, target, limit))
+        return self.repo.query(lambda tx: audit.recent(tx, target, limit))

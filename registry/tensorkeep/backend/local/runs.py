@@ -1,20 +1,36 @@
 """`Runs`, in the catalog."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import configs
+from tensorkeep.annotations import Changes
 from tensorkeep.backend.interface import RunHandle, StartRequest
 from tensorkeep.backend.local.topic import Topic
-from tensorkeep.catalog import checkpoints, finished_runs, holds, messages, points, policies, runs
+from tensorkeep.catalog import (
+    checkpoints,
+    finished_runs,
+    holds,
+    listing,
+    messages,
+    points,
+    policies,
+    run_records,
+    runs,
+    standings,
+)
 from tensorkeep.catalog.database import DisconnectedError, Tx
+from tensorkeep.catalog.runs import RunRow
 from tensorkeep.errors import ConflictError, NotFoundError, UnavailableError
 from tensorkeep.maintenance import debris
 from tensorkeep.metrics.chunks import Chunk
 from tensorkeep.records import Attempt, Checkpoint, RunInfo, RunStatus
-from tensorkeep.refs import Target, check_name
+from tensorkeep.refs import Target, check_name, parse_ranking
+from tensorkeep.retention.policy import check_fits
+from tensorkeep.search.conditions import parse
 from tensorkeep.tracking.sqlite_uris import anchored
 
 if TYPE_CHECKING:
@@ -45,8 +61,41 @@ def _differ(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
 
 class LocalRuns(Topic):
     def find(self, target: Target | None) -> list[RunInfo]:
-        found = self._within(target, lambda tx: runs.describe(tx, target))
-        return [replace(run, config=configs.redacted(run.config)) for run in found]
+        return self._within(target, lambda tx: listing.find(tx, target))
+
+    def search(self, project: Target | None, where: str | None, sort: str | None) -> list[RunInfo]:
+        conditions = [] if where is None else parse(where)
+        ranking = None if sort is None else parse_ranking(sort)
+
+        def ask(tx: Tx) -> list[RunInfo]:
+            if project:
+                runs.check_project(tx, project.project)
+            return listing.find(tx, project, conditions, ranking)
+
+        return self.repo.query(ask)
+
+    def check_project(self, project: str) -> None:
+        self.repo.query(lambda tx: runs.check_project(tx, project))
+
+    def name_of(self, key: str) -> Target | None:
+        run = self.repo.query(lambda tx: runs.by_key(tx, key))
+        return run.target if run else None
+
+    def annotate(self, run: Target, changes: Changes) -> RunInfo:
+        return self._change_run(run, lambda tx, row: run_records.annotate(tx, row, changes))
+
+    def rename(self, run: Target, new: Target) -> RunInfo:
+        return self._change_run(run, lambda tx, row: run_records.rename(tx, row, new))
+
+    def _change_run(self, run: Target, change: Callable[[Tx, RunRow], None]) -> RunInfo:
+        # By id, since a repeat after a lost connection may find it under its new name.
+        run_id = self.repo.query(lambda tx: runs.get(tx, run)).id
+
+        def changed(tx: Tx) -> RunInfo:
+            change(tx, runs.check_writable(runs.by_id(tx, run_id)))
+            return listing.find(tx, runs.by_id(tx, run_id).target)[0]
+
+        return self.repo.changed(changed)
 
     def attempts(self, run: Target) -> list[Attempt]:
         found = self.repo.query(lambda tx: runs.list_attempts(tx, runs.get(tx, run).id))
@@ -67,7 +116,8 @@ class LocalRuns(Topic):
             if (run_id := runs.of_attempt(tx, token)) is None:
                 self.mirror.settings.remember(tx, active_uri=lent[0] if lent else None)
                 target = _chosen(tx, request)
-                run_id = (runs.find(tx, target) or [runs.create(tx, target, {})])[0].id
+                row = runs.check_writable(runs.named(tx, target) or runs.create(tx, target, {}))
+                run_id = row.id
                 stored, _ = runs.config_and_signature(tx, run_id)
                 config = stored if given is None else configs.placed(given, target.run or "")
                 overwrote = _differ(stored, config) and checkpoints.newest(tx, run_id) is not None
@@ -78,10 +128,12 @@ class LocalRuns(Topic):
                 if request.keep:
                     policies.put(tx, target, request.keep.to_dict())
                 messages.started(tx, run_id, lent)
+                run_records.annotate(tx, row, request.tags)
             segment = points.begin_segment(tx, run_id, None)
-            target, described = runs.by_id(tx, run_id).target, runs.config_and_signature(tx, run_id)
-            return RunHandle(run_id, target, token, *described, segment, overwrote)
+            row, described = runs.by_id(tx, run_id), runs.config_and_signature(tx, run_id)
+            return RunHandle(run_id, row.target, token, *described, segment, overwrote, row.key)
 
+        check_fits(request.keep, request.target)
         self.repo.open(create=True)
         # Pruning clears these files too, but a trainer that dies in every save never prunes.
         try:
@@ -97,9 +149,10 @@ class LocalRuns(Topic):
     ) -> RunHandle:
         def change(tx: Tx) -> RunHandle:
             if not holds.lock(tx, hold, f"import {run}"):
-                raise ConflictError(f"Another import into {run} is running. Wait for it.")
+                raise ConflictError(f"Another import or average into {run} is running. Wait for it.")
             self.mirror.settings.remember(tx)
             run_id = finished_runs.find_or_create(tx, run, config, created)
+            runs.check_writable(runs.by_id(tx, run_id))
             return RunHandle(run_id, run, "", *runs.config_and_signature(tx, run_id))
 
         self.repo.open(create=True)
@@ -129,6 +182,7 @@ class LocalRuns(Topic):
 
     def begin_segment(self, run: RunHandle, restored: Checkpoint | None) -> int:
         def change(tx: Tx) -> int:
+            runs.check_writable(runs.by_id(tx, run.id))
             if restored:
                 runs.note_restore(tx, run.token, restored.step)
             return points.begin_segment(tx, run.id, restored)
@@ -143,6 +197,12 @@ class LocalRuns(Topic):
         if run.token:
             self.pruning.finish(run.token)
             self.repo.changed(change)
+        # A run that was asked to stop has little time, and `gc` settles it.
+        if run.token and status != "interrupted":
+            with suppress(UnavailableError), self.repo.write() as tx:
+                standings.settle(tx, run.id)
+        if run.token and status == "finished":
+            self.pruning.after_finish(run.id)
         # A server stays up to send what is left, so its clients need not wait for MLflow.
         if self.repo.actor is None:
             self.mirror.finish(run.id)

@@ -23,12 +23,14 @@ class Topic(Detached):
     mirror: Mirror
     pruning: RoutinePruning
 
-    def _within(self, target: Target | None, ask: Callable[[Tx], T]) -> T:
+    def _within(
+        self, target: Target | None, ask: Callable[[Tx], T], *, with_trash: bool = False
+    ) -> T:
         """A query that raises NotFoundError if the target is a run that does not exist."""
 
         def checked(tx: Tx) -> T:
             if target and target.run:
-                runs.get(tx, target)
+                runs.get(tx, target, with_trash=with_trash)
             return ask(tx)
 
         return self.repo.query(checked)

@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tensorkeep.catalog import runs, space, trash
+from tensorkeep.catalog import policies, runs, space, trash
 from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance.gc import after_routine
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
-from tensorkeep.maintenance.prune.groups import RunGroup, find_groups
+from tensorkeep.maintenance.prune import attachments
+from tensorkeep.maintenance.prune.groups import RunGroup, find_groups, outranked
 from tensorkeep.records import Decision, Plan
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
 from tensorkeep.retention.planner import absent_metric, aged_at_once
-from tensorkeep.retention.policy import Keep
+from tensorkeep.retention.policy import Keep, check_fits, from_rules
 
 _LATE = "left for the next pruning"
 _ROUTINE_ROUNDS = 3
@@ -26,13 +28,17 @@ def _leaving(plan: Plan) -> list[str]:
 
 
 def _advise(
-    repo: Repository, target: Target | None, keep: Keep | None, protection: Protection
+    repo: Repository,
+    target: Target | None,
+    keep: Keep | None,
+    protection: Protection,
+    among: Collection[int] | None = None,
 ) -> list[tuple[RunGroup, Plan]]:
     """Plan outside the gate, and ask MLflow about all that the plans would remove or slim."""
 
     def look(tx: Tx) -> list[RunGroup]:
         protection.look(tx)
-        return find_groups(tx, target, keep)
+        return find_groups(tx, target, keep, among)
 
     groups = repo.query(look)
     rows = {checkpoint_id: row for group in groups for checkpoint_id, row in group.rows.items()}
@@ -63,9 +69,10 @@ def _joined(plans: Iterable[Plan], target: Target | None) -> Plan:
 
 def _with_bytes(repo: Repository, plan: Plan) -> Plan:
     leaving = [each.checkpoint for each in (*plan.removed, *plan.slimmed)]
-    if not leaving:
+    if not (leaving or plan.attachments):
         return plan
     weights = {each.checkpoint.id for each in plan.removed}
+    weights |= {each.attachment.id for each in plan.attachments}
     optimizers = {each.id for each in leaving if not each.slimmed}
     return replace(plan, bytes_freed=repo.query(lambda tx: space.freed_by(tx, weights, optimizers)))
 
@@ -87,35 +94,69 @@ def _without_cycle_collection() -> Iterator[None]:
 @_without_cycle_collection()
 def explain(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
     """What `prune` would do. Without `ask`, it goes by MLflow's last stored answers."""
+    check_fits(keep, target)
     plan = _joined((plan for _, plan in _advise(repo, target, keep, Protection(ask))), target)
+    leaving = {each.checkpoint.id for each in plan.removed}
+    plan.attachments.extend(attachments.explain(repo, target, keep, leaving))
     return _with_bytes(repo, plan)
 
 
-def prune(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask) -> Plan:
+def prune(
+    repo: Repository,
+    target: Target | None,
+    keep: Keep | None,
+    ask: Ask,
+    among: Collection[int] | None = None,
+) -> Plan:
     """Move what the policies do not keep to the trash, for its full time."""
+    check_fits(keep, target)
     protection = Protection(ask)
-    advised = _advise(repo, target, keep, protection)
+    advised = _advise(repo, target, keep, protection, among)
     plans = (
         _apply(repo, group, _joined([advice], target), keep, protection)
         for group, advice in advised
     )
-    return _with_bytes(repo, _joined(plans, target))
+    plan = _joined(plans, target)
+    plan.attachments.extend(attachments.prune(repo, target, keep, protection))
+    return _with_bytes(repo, plan)
 
 
-def routine(repo: Repository, run: Target, ask: Ask, at_source: Collection[str] = ()) -> list[str]:
+def routine(repo: Repository, run_id: int, ask: Ask, at_source: Collection[str] = ()) -> list[str]:
     """Prune a run after a save, and free what earlier prunings removed. Returns the warnings."""
-    warnings = []
-    # Sending a checkpoint to MLflow voids the answer about it. Ask again now, since there may be no
-    # later save to prune after.
-    for _ in range(_ROUTINE_ROUNDS):
-        protection = Protection(ask, at_source)
-        advised = _advise(repo, run, None, protection)
-        done = _joined((_apply(repo, *each, None, protection, run) for each in advised), None)
-        warnings += done.warnings
-        if not any(_LATE in each.reasons for each in done.kept):
-            break
-    after_routine(repo, run, ask)
+    run, warnings = repo.query(lambda tx: runs.by_id(tx, run_id)), []
+    try:
+        # Sending a checkpoint to MLflow voids the answer about it. Ask again now, since there may
+        # be no later save to prune after.
+        for _ in range(_ROUTINE_ROUNDS):
+            protection = Protection(ask, at_source)
+            advised = _advise(repo, run.target, None, protection)
+            plans = (_apply(repo, *each, None, protection, run.target) for each in advised)
+            done = _joined(plans, None)
+            warnings += done.warnings
+            if not any(_LATE in each.reasons for each in done.kept):
+                break
+        attachments.prune(repo, run.target, None, protection, run.pruned_under)
+    except NotFoundError:
+        if repo.query(lambda tx: runs.by_id(tx, run_id)).target == run.target:
+            raise
+        return routine(repo, run_id, ask, at_source)  # It was renamed meanwhile.
+    after_routine(repo, run.target, ask)
     return list(dict.fromkeys(warnings))
+
+
+def after_finish(repo: Repository, run_id: int, ask: Ask) -> None:
+    """Apply the project's `best_runs` to its other runs. This one's script may yet load from it."""
+
+    def look(tx: Tx) -> tuple[Target, set[int]]:
+        project = Target(runs.by_id(tx, run_id).project)
+        stored = policies.governing(tx, project)
+        if not (stored and "best_runs" in stored.rules):
+            return project, set()
+        return project, outranked(tx, project, from_rules(stored.rules)).keys() - {run_id}
+
+    project, losers = repo.query(look)
+    if losers:
+        prune(repo, project, None, ask, losers)
 
 
 def _apply(
@@ -134,10 +175,18 @@ def _apply(
 
     def change(tx: Tx) -> Plan:
         protection.look(tx)
-        groups = [each for each in find_groups(tx, group.scope, keep) if each.scope == group.scope]
+        found = (
+            find_groups(tx, group.scope, keep, group.among) if _is_there(tx, group.scope) else []
+        )
+        groups = [each for each in found if each.scope == group.scope]
         return _joined([_trash(tx, each, advised, protection, routine) for each in groups], None)
 
     return repo.changed(change)
+
+
+def _is_there(tx: Tx, scope: Target) -> bool:
+    """It may have been renamed or removed since the advice."""
+    return bool(runs.find(tx, scope))
 
 
 def _trash(
@@ -166,7 +215,7 @@ def _trash(
     complete = not late and len(done.slimmed) == len(plan.slimmed)
     for run, saved in group.members:
         settled = group.version is not None and run.pruned_under == group.version
-        brief = settled and run.target == routine
+        brief = settled and run.target == routine and run.id not in group.outranked
         removed = {row.checkpoint.id for row, _ in by_run[run.name, "checkpoint"]}
         checkpoints = [row.checkpoint for row in saved]
         if brief and group.keep and aged_at_once(checkpoints, removed, group.keep):

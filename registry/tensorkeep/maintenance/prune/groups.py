@@ -1,24 +1,24 @@
 """Reading from the catalog the groups of runs that retention plans for, and planning for one."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from tensorkeep.catalog import checkpoints, policies, runs, space
+from tensorkeep.catalog import checkpoints, evaluations, holds, policies, runs, space, standings
 from tensorkeep.catalog.checkpoints import Row
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
-from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance.protection import Protection
 from tensorkeep.records import Plan, moment
-from tensorkeep.refs import Target
-from tensorkeep.retention import planner
+from tensorkeep.refs import Target, parse_run
+from tensorkeep.retention import best_runs, planner
 from tensorkeep.retention.ledger import Ledger
-from tensorkeep.retention.policy import Keep, from_rules
+from tensorkeep.retention.policy import Keep, from_rules, only_samples, rankings
 
 
 @dataclass
 class RunGroup:
-    """Runs that are planned together: one run, or a project's under a shared `max_bytes`."""
+    """Runs that are planned together: one run, or a project's under `max_bytes` or `best_runs`."""
 
     scope: Target
     keep: Keep | None
@@ -27,12 +27,21 @@ class RunGroup:
     members: list[tuple[RunRow, list[Row]]]
     now: float
     holdings: space.Holdings | None
+    outranked: dict[int, str]
+    among: Collection[int] | None
+    """The ids of the runs that it was limited to."""
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def rows(self) -> dict[str, Row]:
         return {row.checkpoint.id: row for _, rows in self.members for row in rows}
 
     def plan(self, protection: Protection) -> Plan:
+        plan = self._plan(protection)
+        plan.warnings.extend(self.warnings)
+        return plan
+
+    def _plan(self, protection: Protection) -> Plan:
         facts = [
             planner.RunFacts(
                 name=str(run.target),
@@ -42,9 +51,12 @@ class RunGroup:
                 with_optimizer={row.checkpoint.id for row in rows if row.has_optimizer},
                 protected={r.checkpoint.id: why for r in rows if (why := protection.reasons(r))},
                 interrupted=run.status == "interrupted",
+                outranked=self.outranked.get(run.id),
             )
             for run, rows in self.members
         ]
+        if self.keep and only_samples(self.keep):
+            return planner.keep_all(facts[0], "no rule for checkpoints")
         if self.keep:
             ledger = Ledger(*self.holdings) if self.holdings else None
             return planner.plan(facts, self.keep, moment(self.now), ledger)
@@ -58,32 +70,64 @@ class RunGroup:
         return plan
 
 
-def find_groups(tx: Tx, target: Target | None, keep: Keep | None = None) -> list[RunGroup]:
-    """The groups that cover the target. A run's group may be its whole project."""
+def outranked(tx: Tx, project: Target, keep: Keep) -> dict[int, str]:
+    """By id, why `best_runs` takes the checkpoints of some runs."""
+    # While a watcher is still scoring a run, or an import filling it, its best may be yet to come.
+    watched = ((int(each.subject), each.note or "") for each in holds.live(tx, "watcher"))
+    unfinished = {run_id for run_id, name in watched if evaluations.unscored(tx, run_id, name)}
+    for lock in holds.live(tx, "lock"):
+        kind, _, name = lock.subject.partition(" ")
+        if kind == "import" and (run := runs.named(tx, parse_run(name))):
+            unfinished.add(run.id)
+    found = {r: standings.of(tx, project, r.metric, finished=True) for r in rankings(keep)}
+    holding = checkpoints.runs_holding_any(tx, project) - unfinished
+    return best_runs.outranked(found, holding, keep.best_runs or 0)
+
+
+def find_groups(
+    tx: Tx, target: Target | None, keep: Keep | None = None, among: Collection[int] | None = None
+) -> list[RunGroup]:
+    """The groups that cover the target, or those `among` its runs. A run's may be its project."""
+    one_run = bool(target and target.run)
     if target and target.run:
         runs.get(tx, target)
         stored = None if keep else policies.governing(tx, target)
         if stored and stored.target.endswith("/") and "max_bytes" in stored.rules:
             whole = find_groups(tx, Target(target.project))
             return [g for g in whole if any(run.target == target for run, _ in g.members)]
-    elif target and not runs.find(tx, target):
-        raise NotFoundError(f"No project {target.project}. `tensorkeep runs` lists all.")
+    elif target:
+        runs.check_project(tx, target.project)
 
     rows = defaultdict(list)
-    for row in checkpoints.live(tx, target):
+    for row in checkpoints.live(tx, target, among):
         rows[row.run_id].append(row)
     every = policies.every(tx, target)
     groups: dict[Target, RunGroup] = {}
+    exempt = defaultdict(list)
     for run in runs.find(tx, target):
         if run.id not in rows:
             continue
         stored = None if keep else policies.of_run(every, run.target)
         policy = from_rules(stored.rules) if stored and run.retention else keep
-        shared = stored.target.endswith("/") if stored else not (target and target.run)
-        scope = Target(run.project) if policy and policy.max_bytes and shared else run.target
+        shared = stored.target.endswith("/") if stored else not one_run
+        if not shared:
+            exempt[Target(run.project)].append(run.name)
+        joint = policy and shared and (policy.max_bytes or (policy.best_runs and not one_run))
+        scope = Target(run.project) if joint else run.target
         if scope not in groups:
             holdings = space.holdings(tx, scope) if policy and policy.max_bytes else None
             version = stored.version if stored else None
-            groups[scope] = RunGroup(scope, policy, version, [], tx.now, holdings)
+            # A run that trains is not ranked, so the pruning after its saves need rank no other.
+            ranks = policy and policy.best_runs and shared and (joint or run.status == "finished")
+            losers = outranked(tx, Target(run.project), policy) if policy and ranks else {}
+            groups[scope] = RunGroup(scope, policy, version, [], tx.now, holdings, losers, among)
         groups[scope].members.append((run, rows[run.id]))
+    for project, names in exempt.items() if not (one_run or among) else ():
+        if "best_runs" in getattr(every.get(str(project)), "rules", ()):
+            first = next(g for g in groups.values() if g.scope.project == project.project)
+            first.warnings.append(
+                f"best_runs takes nothing from the runs of {project} that have a policy of their "
+                f"own: {', '.join(names[:5])}{' and others' if names[5:] else ''}. `tensorkeep "
+                "policy clear RUN` has one follow the project's."
+            )
     return list(groups.values())

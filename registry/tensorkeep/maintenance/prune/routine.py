@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from tensorkeep.catalog import runs
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.maintenance.protection import Ask
 from tensorkeep.maintenance.prune import apply
@@ -49,14 +50,14 @@ class RoutinePruning:
         """The same prunings. Those that it begins are done in the name of that view's actor."""
         return RoutinePruning(repo, self._ask, self._attempts)
 
-    def after_save(self, run: Target, attempt: str) -> None:
+    def after_save(self, run_id: int, attempt: str) -> None:
         """Returns at once. `finish` waits for the pruning."""
         if attempt not in self._attempts:
-            self._attempts[attempt] = _Background(partial(self._prune_and_warn, run))
+            self._attempts[attempt] = _Background(partial(self._prune_and_warn, run_id))
         self._attempts[attempt].wake()
 
-    def _prune_and_warn(self, run: Target, warned: list[str]) -> None:
-        for warning in apply.routine(self._repo, run, self._ask):
+    def _prune_and_warn(self, run_id: int, warned: list[str]) -> None:
+        for warning in apply.routine(self._repo, run_id, self._ask):
             # The figures after the colon change from save to save; the warning is the same.
             if all(each.partition(":")[0] != warning.partition(":")[0] for each in warned):
                 warned.append(warning)
@@ -73,6 +74,12 @@ class RoutinePruning:
     def after_result(self, run: Target) -> None:
         """Prune what was kept until it had a score, since there may be no later save to do it."""
         try:
-            apply.routine(self._repo, run, self._ask)
+            apply.routine(self._repo, self._repo.query(lambda tx: runs.get(tx, run)).id, self._ask)
         except TensorkeepError as error:
             log.warning("%s was not pruned: %s", run, error)
+
+    def after_finish(self, run_id: int) -> None:
+        try:
+            apply.after_finish(self._repo, run_id, self._ask)
+        except TensorkeepError as error:
+            log.warning("The project's best_runs was not applied: %s", error)

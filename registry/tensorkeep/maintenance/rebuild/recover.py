@@ -54,9 +54,9 @@ def _check_related(
 ) -> None:
     """Refuse a store that is not this catalog's: a rebuild drops the checkpoints that it lacks."""
     with repo.database.read() as tx:
-        used, known = bool(runs.find(tx, None)), checkpoints.all_ids(tx).keys()
+        used, known = bool(runs.find(tx, None, with_trash=True)), checkpoints.all_ids(tx).keys()
     stored = set(map(layout.job_of, (name for name, _ in store.list(layout.MANIFESTS))))
-    lacking = known - stored - {mark.checkpoint for mark in stored_marks(store)}
+    lacking = known - stored - {mark.checkpoint for mark in stored_marks(store)[0]}
     if (used and owner.registry != header.id) if owner else (known and lacking == known):
         raise ConflictError(
             f"The store {store.url} is another registry's, and {repo.location.label} has runs of "
@@ -124,12 +124,11 @@ def rebuild(repo: Repository, may_be_mirrored: Callable[[schema.Header], bool]) 
 
 def _write_missing(store: Store, marked: Iterable[layout.Mark], owed: dict[str, bytes]) -> None:
     """Write the marks that only the catalog has: a copy of a store may lack its empty files."""
-    present = stored_marks(store)
+    present, _ = stored_marks(store)
     freed = {mark.checkpoint for mark in present if mark.event == marks.FREED}
-    for checkpoint_id in owed.keys() - freed:
-        store.put(layout.manifest(checkpoint_id), owed[checkpoint_id])
-    for mark in marked:
+    for mark in sorted(marked):
         if mark in present or mark.checkpoint in freed:
             continue
-        if mark.event == marks.FREED or store.size(layout.manifest(mark.checkpoint)) is not None:
-            store.put(mark.name, b"")
+        content, manifest = owed.pop(mark.checkpoint, None), layout.manifest(mark.checkpoint)
+        if content or mark.event == marks.FREED or store.size(manifest) is not None:
+            Repository.put_mark(store, mark, content)

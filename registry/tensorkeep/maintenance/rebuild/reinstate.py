@@ -13,11 +13,13 @@ from tensorkeep.catalog import (
     messages,
     outbox,
     recovery,
+    run_trash,
     runs,
     trash,
 )
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import ConflictError
+from tensorkeep.maintenance.rebuild.recorded_runs import RecordedRuns
 from tensorkeep.maintenance.rebuild.scan import Findings, History
 from tensorkeep.refs import Target
 from tensorkeep.store import layout
@@ -37,20 +39,25 @@ def reinstate(tx: Tx, found: Findings, *, own: bool, mirrored: bool) -> list[str
         for each in sorted(vanished - found.histories.keys())
     ]
     _replace_blobs(tx, found, vanished, own)
-    present = {blob.id for blob in found.chosen}
+    recorded = RecordedRuns(tx, found)
+    recorded.rename({each: row for each, row in before.items() if each not in vanished})
+    for manifest in found.manifests:
+        if manifest.id not in before:
+            _insert(tx, manifest, recorded.home_of(manifest), found.histories[manifest.id])
+    recorded.finish()
+    run_trash.restart(tx)
+    present, removals = {blob.id for blob in found.chosen}, run_trash.removals(tx)
     for manifest in found.manifests:
         history = found.histories[manifest.id]
-        if manifest.id not in before:
-            _insert(tx, manifest, history)
         if mirrored and manifest.label.file is None:
             outbox.mark_mirrored(tx, manifest.id)
         needed = history.needs(manifest)
         held = [blob for blob in needed if blob.id in present]
         if len(held) < len(needed):
-            name = f"{manifest.label.project}/{manifest.label.run}@{manifest.label.step}"
+            name = f"{recorded.home_of(manifest)}@{manifest.label.step}"
             problems.append(f"{name} lacks tensors; `tensorkeep verify` names them")
         checkpoints.refer(tx, replace(manifest, blobs=held))
-        _set_state(tx, manifest.id, history)
+        _set_state(tx, manifest.id, history, removals.get(manifest.id))
     marks.note_freed(tx, (each for each, history in found.histories.items() if history.freed))
     blobs.condemn(tx, found.leftovers)
     return problems
@@ -76,19 +83,18 @@ def _replace_blobs(tx: Tx, found: Findings, vanished: Collection[str], own: bool
         blobs.set_damaged(tx, blob, True)
 
 
-def _insert(tx: Tx, manifest: Manifest, history: History) -> None:
+def _insert(tx: Tx, manifest: Manifest, target: Target, history: History) -> None:
     label = manifest.label
-    target = Target(label.project, label.run)
     run_id = finished_runs.find_or_create(tx, target, label.config, manifest.created)
     # A backup's time of the last write would make a busy run look idle.
     runs.update(tx, run_id, updated=tx.now)
     if label.file is None:
         runs.update(tx, run_id, config=label.config, signature=label.signature)
         messages.leave(tx, run_id, "checkpoint", manifest.id)
-    checkpoints.insert(tx, manifest, run_id, history.rank or 0, history.generation)
+    checkpoints.insert(tx, manifest, run_id, history.rank or 0, history.generation, logged=False)
 
 
-def _set_state(tx: Tx, checkpoint_id: str, history: History) -> None:
+def _set_state(tx: Tx, checkpoint_id: str, history: History, run_removed_in: int | None) -> None:
     checkpoints.update(
         tx, [checkpoint_id], pinned=history.pinned, trashed=False, slimmed=history.shed
     )
@@ -96,5 +102,7 @@ def _set_state(tx: Tx, checkpoint_id: str, history: History) -> None:
     reason = [(checkpoint_id, "in the trash before the rebuild")]
     if history.slimmed and not history.shed:
         trash.insert(tx, "optimizer", reason, routine=False)
-    if history.trashed:
+    if run_removed_in and (not history.trashed or history.trashed_in >= run_removed_in):
+        trash.insert(tx, "checkpoint", [(checkpoint_id, run_trash.WITH_RUN)], routine=False)
+    elif history.trashed:
         trash.insert(tx, "checkpoint", reason, routine=False)

@@ -8,11 +8,12 @@ from tensorkeep.catalog import marks
 from tensorkeep.errors import CorruptError
 from tensorkeep.maintenance.verify import fault
 from tensorkeep.repository.blob_reader import read_manifest
-from tensorkeep.store import layout
+from tensorkeep.store import layout, tombstones
 from tensorkeep.store.base import Store
 from tensorkeep.store.layout import Mark
 from tensorkeep.store.manifest import BlobRef, Manifest
 from tensorkeep.store.packs import Blob, Pack, read_index
+from tensorkeep.store.run_record import RunRecord
 
 
 @dataclass
@@ -24,6 +25,7 @@ class History:
     generation: int = 0
     pinned: bool = False
     trashed: bool = False
+    trashed_in: int = 0
     slimmed: bool = False
     shed: bool = False
     freed: bool = False
@@ -37,9 +39,11 @@ class History:
             case marks.PINNED | marks.UNPINNED:
                 self.pinned = event == marks.PINNED
             case marks.TRASHED:
-                self.trashed = True
+                self.trashed, self.trashed_in = True, mark.generation
             case marks.SLIMMED:
                 self.slimmed = True
+            case marks.RETURNED:
+                self.trashed = False
             case marks.UNDELETED:
                 self.trashed, self.slimmed = False, self.shed
             case marks.SHED:
@@ -64,6 +68,8 @@ class Findings:
     ours: set[str]
     """Packs, used or not, that are certainly this registry's and no unmarked manifest's."""
     problems: list[str]
+    records: dict[Mark, RunRecord]
+    """The last of each run that has no tombstone."""
 
     @property
     def leftovers(self) -> list[str]:
@@ -81,18 +87,24 @@ def scan(store: Store, remembered: Collection[Blob], skip: Collection[str]) -> F
     `remembered` has the catalog's blobs, which stand in for a pack's index that is damaged.
     """
     histories: dict[str, History] = defaultdict(History)
-    for mark in sorted(stored_marks(store)):
+    found, problems = stored_marks(store)
+    for mark in sorted(found):
         histories[mark.checkpoint].add(mark)
-    manifests, problems = [], []
+    manifests, records = [], {}
     for checkpoint_id, history in sorted(histories.items(), key=lambda item: item[1].generation):
         if history.rank is not None and not history.freed:
             try:
                 manifests.append(read_manifest(store, checkpoint_id))
             except CorruptError as error:
                 problems.append(f"checkpoint {checkpoint_id} cannot be recovered: {error}")
+        elif (mark := history.marks[-1]).event == marks.RUN and not history.freed:
+            try:
+                records[mark] = RunRecord.from_bytes(store.get(mark.name))
+            except CorruptError as error:
+                problems.append(f"a run's name and tags cannot be recovered: {mark.name}: {error}")
     listed = (name for name, _ in store.list(layout.MANIFESTS) if name.endswith(".json"))
     unmarked = set(map(layout.job_of, listed)) - histories.keys()
-    if unmarked and not histories:
+    if unmarked and not any(mark.generation and mark.event != marks.RUN for mark in found):
         problems.append(
             f"{store.url} has manifests but no commit markers. If it is a copy, copy "
             f"{layout.MARKS} too: its files are empty, and some tools leave such files out"
@@ -107,11 +119,15 @@ def scan(store: Store, remembered: Collection[Blob], skip: Collection[str]) -> F
         or (job not in unmarked and any(blob.id in needed for blob in pack.blobs))
     }
     problems += copies.unreadable
-    return Findings(dict(histories), manifests, copies.packs, chosen, ours, problems)
+    return Findings(dict(histories), manifests, copies.packs, chosen, ours, problems, records)
 
 
-def stored_marks(store: Store) -> set[Mark]:
-    return {*filter(None, (layout.parse_mark(name) for name, _ in store.list(layout.MARKS)))}
+def stored_marks(store: Store) -> tuple[set[Mark], list[str]]:
+    """The marks, with the generation 0 for tombstones from lists; and the lists' problems."""
+    # The marks first: one that is folded meanwhile is in a list before it is deleted.
+    found = {*filter(None, (layout.parse_mark(name) for name, _ in store.list(layout.MARKS)))}
+    folded, problems = tombstones.read_all(store)
+    return found | {Mark(each, 0, marks.FREED) for each in folded}, problems
 
 
 class _Copies:

@@ -10,21 +10,20 @@ from tensorkeep import configs, portable
 from tensorkeep.backend.local.copy_checks import check_checkpoint
 from tensorkeep.catalog import checkpoints, runs
 from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import ConflictError
 from tensorkeep.portable import PortableCheckpoint, PortableChunk, PortableRun
+from tensorkeep.refs import parse_run
 from tensorkeep.repository import uploads
 from tensorkeep.server.access import Access, Caller, Manager, Trainer
 from tensorkeep.server.replies import as_json, decoded
 from tensorkeep.server.routes.changes import Body
+from tensorkeep.server.routes.runs import OfRun
 from tensorkeep.server.routes.saves import JobId, checked_manifest
 from tensorkeep.store.draft import JobExpiredError
 
 router = APIRouter(prefix="/v1/copies", tags=["Copy"])
 
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,500}$")]
-
-
-class OfRun(Body):
-    run: str
 
 
 class ChunkNames(OfRun):
@@ -39,6 +38,10 @@ class Chunks(OfRun):
 
 class Ids(Body):
     ids: list[JobId]
+
+
+class Traces(OfRun):
+    ids: list[Text] = Field(description="The keys of its attempts, and its checkpoints' ids.")
 
 
 class Spared(OfRun):
@@ -80,6 +83,19 @@ def terms(caller: Caller) -> portable.Terms:
     """Which registry this is, and what the token lets a copy do."""
     place = caller.backend.copies.terms().place
     return portable.Terms(place, caller.token.hide_secrets, caller.may("manage"))
+
+
+@router.post("/locate")
+@as_json
+def locate(caller: Caller, body: Traces) -> portable.Whereabouts:
+    """What has become here of another registry's run."""
+    found = caller.backend.copies.locate(caller.run(body.run), body.ids)
+    if found.name and caller.token.project not in (None, parse_run(found.name).project):
+        raise ConflictError(
+            f"{body.run} has been moved to a project that the token {caller.token.name!r} does not "
+            "reach. Copy it with another token."
+        )
+    return found
 
 
 @router.get("/inventory")

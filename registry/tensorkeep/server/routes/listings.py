@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tensorkeep import records
 from tensorkeep.backend.http import wire
+from tensorkeep.refs import parse_target
 from tensorkeep.server.access import Caller
 from tensorkeep.server.replies import Ref, as_json, reply
 
@@ -43,8 +44,8 @@ def attempts(caller: Caller, run: Run) -> list[records.Attempt]:
 @router.get("/checkpoints")
 @as_json
 def checkpoints(caller: Caller, run: Run) -> list[records.Checkpoint]:
-    """Oldest first, without the trash."""
-    return caller.backend.checkpoints.find(caller.run(run))
+    """Of a run, or with `project/` of each of its runs. Oldest first, without the trash."""
+    return caller.backend.checkpoints.find(caller.own(parse_target(run)))
 
 
 @router.get("/checkpoint")
@@ -71,7 +72,7 @@ def series(
 @router.get("/attachments")
 @as_json
 def attachments(caller: Caller, target: Within = None) -> list[records.Attachment]:
-    """The HDF5 files that were stored with runs."""
+    """The files that were stored with runs."""
     return caller.backend.checkpoints.attachments(caller.target(target))
 
 

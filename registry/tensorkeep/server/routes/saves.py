@@ -20,7 +20,7 @@ from tensorkeep.errors import CorruptError, InvalidInputError, TensorkeepError
 from tensorkeep.maintenance import debris
 from tensorkeep.metrics.values import as_floats
 from tensorkeep.records import Checkpoint, moment
-from tensorkeep.refs import check_step
+from tensorkeep.refs import check_step, parse_reference
 from tensorkeep.repository import uploads
 from tensorkeep.repository.commits import JobOutlet
 from tensorkeep.repository.job import Job
@@ -196,6 +196,8 @@ def checked_manifest(text: str, checkpoint_id: str) -> Manifest:
         if not all(isinstance(value, kind) for value, kind in kinds):
             raise TypeError("a value has the wrong type")
         moment(manifest.created)
+        if not all(parse_reference(parent).id for parent in label.parents):
+            raise ValueError("a parent is not named by its id")
         configs.redacted(label.config)
         manifest.to_bytes()
     except (CorruptError, LookupError, OSError, OverflowError, TypeError, ValueError) as error:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 from pydantic import Field
 
-from tensorkeep import configs, records
+from tensorkeep import annotations, configs, records
 from tensorkeep.backend.http import wire
 from tensorkeep.backend.interface import RunHandle, StartRequest
 from tensorkeep.catalog import points, runs
@@ -35,6 +35,7 @@ class Start(Body):
     signature: dict[str, Any] | None = None
     environment: dict[str, Any] = Field(default_factory=dict)
     mlflow_run: tuple[str, str] | None = Field(None, description="A tracking URI and a run's id.")
+    tags: dict[str, str | None] = Field(default_factory=dict)
 
 
 class Import(Body):
@@ -101,6 +102,7 @@ def start(caller: Trainer, body: Start) -> wire.Started:
         signature=None if body.signature is None else _mapping(body.signature),
         environment=_mapping(body.environment),
         mlflow_run=lent,
+        tags=annotations.changes(body.tags),
     )
     return wire.Started(backend.runs.start(request), warnings)
 
@@ -176,7 +178,7 @@ def end(caller: Trainer, body: End) -> list[str]:
     run, pruning = body.handle(caller), caller.backend.pruning
     if body.saved and run.token:
         # The server that took the last save may have been stopped before it pruned.
-        pruning.after_save(run.target, run.token)
+        pruning.after_save(run.id, run.token)
     warnings = pruning.warnings(run.token)
     caller.backend.runs.end(run, body.status)
     return warnings

@@ -1,0 +1,113 @@
+"""Runs as users see them, each with its metrics and the size of its checkpoints."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from tensorkeep import configs
+from tensorkeep.annotations import note_of, tags_of
+from tensorkeep.catalog import standings
+from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.runs import OUTSIDE_TRASH, status_of, within
+from tensorkeep.catalog.tables import checkpoints, runs, scores, series
+from tensorkeep.records import RunInfo, moment
+from tensorkeep.refs import Ranking, Target
+from tensorkeep.search.conditions import Condition
+from tensorkeep.search.select import Outline, Search
+
+_r, _c, _s = runs.c, checkpoints.c, series.c
+_KEPT = sa.and_(~_c.trashed, _c.file.is_(None))
+_LATEST_STEP = (
+    sa.select(_c.step)
+    .where(_c.run_id == _r.id, _KEPT)
+    .order_by(_c.rank.desc(), _c.step.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+_SIZE = _c.size - sa.case((_c.slimmed, _c.optimizer_size), else_=0)
+_SAVED = sa.select(_c.run_id, sa.func.count(), sa.func.sum(_SIZE)).where(_KEPT).group_by(_c.run_id)
+_LOGGED = sa.select(
+    _s.run_id, _s.metric, _s.last, _s.lowest, _s.highest, _s.segment_id, _s.last_step
+).order_by(_s.run_id, _s.metric)
+_RESULTS = (
+    sa.select(scores.c.run_id, scores.c.metric, scores.c.value)
+    .where(scores.c.result == sa.true())
+    .order_by(scores.c.time)
+)
+_DETAILS = sa.select(
+    _r.id, _r.key, _r.created, _r.updated, _r.mlflow_run_id, _r.signature, _LATEST_STEP
+)
+
+
+def find(
+    tx: Tx, target: Target | None, where: Sequence[Condition] = (), sort: Ranking | None = None
+) -> list[RunInfo]:
+    """Runs outside the trash. Their configs' secrets are hidden, and from `where` too."""
+    metrics = partial(standings.of, tx, target), partial(standings.names, tx, target)
+    return _describe(tx, Search(_outlines(tx, target), *metrics).select(where, sort))
+
+
+def _outlines(tx: Tx, target: Target | None) -> list[Outline]:
+    query = sa.select(
+        _r.id, _r.project, _r.name, _r.config, _r.annotations, _r.status, _r.process, _r.expires
+    )
+    found = []
+    for row in tx.rows(query.where(within(target), OUTSIDE_TRASH).order_by(_r.id)):
+        run_id, project, name, config, noted, *_ = row
+        described = configs.redacted(config), tags_of(noted), note_of(noted)
+        found.append(Outline(run_id, project, name, status_of(tx, row), *described))
+    return found
+
+
+def _describe(tx: Tx, found: Sequence[tuple[Outline, float | None]]) -> list[RunInfo]:
+    """Fill in these outlines, each of which comes with its score."""
+    ids = sorted(run.id for run, _ in found)
+
+    def among(query: Any, column: sa.Column[int]) -> Iterator[Any]:
+        return tx.among(query, column, ids)
+
+    details = {row[0]: row[1:] for row in among(_DETAILS, _r.id)}
+    saved = {run_id: (count, int(size)) for run_id, count, size in among(_SAVED, _c.run_id)}
+    logged: dict[int, list[Any]] = defaultdict(list)
+    for row in among(_LOGGED, _s.run_id):
+        logged[row[0]].append(row)
+    results: dict[int, dict[str, float]] = defaultdict(dict)
+    for run_id, metric, value in among(_RESULTS, scores.c.run_id):
+        results[run_id][metric] = value
+
+    def info(run: Outline, score: float | None) -> RunInfo:
+        key, created, updated, mlflow_run_id, signature, saved_step = details[run.id]
+        columns = [*zip(*logged[run.id], strict=True)] or [()] * 7
+        _, names, last, lowest, highest, segments, steps = columns
+        # The step is that of the newest segment: an earlier one may have gone further.
+        logged_step = max(zip(segments, steps, strict=True), default=(0, None))[1]
+        return RunInfo(
+            project=run.project,
+            name=run.name,
+            status=run.status,
+            created=moment(created),
+            updated=moment(updated),
+            config=run.config,
+            last_step=max((x for x in (logged_step, saved_step) if x is not None), default=None),
+            metrics=dict(zip(names, map(float, last), strict=True)),
+            lowest=_finite(names, lowest),
+            highest=_finite(names, highest),
+            checkpoints=saved.get(run.id, (0, 0))[0],
+            size=saved.get(run.id, (0, 0))[1],
+            mlflow_run_id=mlflow_run_id,
+            signature=signature,
+            tags=run.tags,
+            note=run.note,
+            results=dict(sorted(results[run.id].items())),
+            score=score,
+            id=key,
+        )
+
+    return [info(*each) for each in found]
+
+
+def _finite(names: Sequence[str], values: Sequence[float | None]) -> dict[str, float]:
+    return {name: x for name, x in zip(names, values, strict=True) if x is not None}

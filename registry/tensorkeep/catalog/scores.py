@@ -1,0 +1,59 @@
+"""Checkpoints' metrics as rows, by which a whole project is ranked without reading each."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog.database import Tx, batches
+from tensorkeep.catalog.runs import within
+from tensorkeep.catalog.tables import checkpoints, runs, scores
+from tensorkeep.refs import Ranking, Target
+
+_s = scores.c
+_LIVE = scores.join(checkpoints, checkpoints.c.id == _s.checkpoint_id).join(runs)
+
+
+def put(
+    tx: Tx,
+    run_id: int,
+    checkpoint_id: str,
+    metrics: Mapping[str, float],
+    time: float,
+    *,
+    result: bool,
+) -> None:
+    """Add values, or replace them. `result` says that they are not among the logged points."""
+    for batch in batches(name for name, value in metrics.items() if math.isnan(value) and result):
+        tx.execute(scores.delete().where(_s.checkpoint_id == checkpoint_id, _s.metric.in_(batch)))
+    common = {"checkpoint_id": checkpoint_id, "run_id": run_id, "time": time, "result": result}
+    rows = [
+        common | {"metric": name, "value": x} for name, x in metrics.items() if not math.isnan(x)
+    ]
+    if result:
+        insert = tx.upsert(scores)
+        changes = {name: insert.excluded[name] for name in ("value", "time", "result")}
+        tx.many(insert.on_conflict_do_update(index_elements=scores.primary_key, set_=changes), rows)
+    else:
+        tx.many(scores.insert(), rows)  # An upsert is compiled anew each time, and this is a save.
+
+
+def release(tx: Tx, checkpoint_ids: Iterable[str]) -> None:
+    """These checkpoints are gone. Their results stay, for their runs to be ranked by."""
+    for batch in batches(checkpoint_ids):
+        tx.execute(scores.delete().where(_s.checkpoint_id.in_(batch), ~_s.result))
+
+
+def best(tx: Tx, target: Target, ranking: Ranking) -> str | None:
+    """The id of the best checkpoint outside the trash. On a tie, that of the earlier."""
+    query = sa.select(_s.checkpoint_id).select_from(_LIVE)
+    query = query.where(_s.metric == ranking.metric, within(target), ~checkpoints.c.trashed)
+    order = _s.value if ranking.direction == "min" else _s.value.desc()
+    found: str | None = tx.scalar(query.order_by(order, checkpoints.c.generation).limit(1))
+    return found
+
+
+def names(tx: Tx, target: Target) -> list[str]:
+    """The metrics that its checkpoints outside the trash have."""
+    query = sa.select(_s.metric).select_from(_LIVE).where(within(target), ~checkpoints.c.trashed)
+    return tx.scalars(query.distinct())

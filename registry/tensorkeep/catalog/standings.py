@@ -1,0 +1,66 @@
+"""Where each run stands by a metric: by the line that its chart shows, and by its results."""
+
+import sqlalchemy as sa
+
+from tensorkeep.catalog import points
+from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.runs import OUTSIDE_TRASH, where as runs_where, within
+from tensorkeep.catalog.tables import runs, scores, series
+from tensorkeep.metrics.standing import Standing
+from tensorkeep.refs import Target
+
+_s = series.c
+_UNSETTLED = sa.and_(_s.tangled, _s.line.is_(None))
+_RESULTS = scores.join(runs, sa.and_(runs.c.id == scores.c.run_id, scores.c.result == sa.true()))
+
+
+def of(
+    tx: Tx, target: Target | None, metric: str, *, finished: bool = False
+) -> dict[int, Standing]:
+    """By id, for the runs outside the trash that have the metric; or only for the `finished`."""
+    chosen = [within(target), OUTSIDE_TRASH, *([runs.c.status == "finished"] if finished else [])]
+    logged = sa.select(_s.run_id, _s.last, _s.lowest, _s.highest, _s.tangled, _s.line).join(runs)
+    found = {
+        run_id: Standing(*line or _line(tx, run_id, metric))
+        if tangled
+        else Standing(float(last), low, high)
+        for run_id, last, low, high, tangled, line in tx.rows(
+            logged.where(_s.metric == metric, *chosen)
+        )
+    }
+    recorded = sa.select(scores.c.run_id, scores.c.value).select_from(_RESULTS)
+    recorded = recorded.where(scores.c.metric == metric, *chosen).order_by(scores.c.time.desc())
+    for run_id, value in tx.rows(recorded):
+        found[run_id] = found.get(run_id, Standing()).with_result(value)
+    return found
+
+
+def names(tx: Tx, target: Target | None) -> set[str]:
+    logged = sa.select(_s.metric).join(runs).where(within(target), OUTSIDE_TRASH)
+    recorded = sa.select(scores.c.metric).select_from(_RESULTS).where(within(target), OUTSIDE_TRASH)
+    return set(tx.scalars(sa.union(logged, recorded)))
+
+
+def _line(tx: Tx, run_id: int, metric: str) -> Standing:
+    from tensorkeep.metrics.series import assemble
+
+    line = assemble(points.read(tx, run_id, metric))
+    if not len(line):
+        return Standing()
+    whole = line.summary()
+    return Standing(whole.last, whole.min, whole.max) if whole.count else Standing(whole.last)
+
+
+def unsettled(tx: Tx) -> list[int]:
+    """The runs, but for those that train, whose lines a ranking would have to work out itself."""
+    found = runs_where(tx, sa.exists().where(_s.run_id == runs.c.id, _UNSETTLED))
+    return [run.id for run in found if run.status != "running"]
+
+
+def settle(tx: Tx, run_id: int) -> None:
+    """Work the run's lines out, and store each until the run logs that metric again."""
+    # Whoever logs takes this row first, so no point comes between the reading and the storing.
+    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=runs.c.updated))
+    for metric in tx.scalars(sa.select(_s.metric).where(_s.run_id == run_id, _UNSETTLED)):
+        theirs = series.update().where(_s.run_id == run_id, _s.metric == metric)
+        tx.execute(theirs.values(line=tuple(_line(tx, run_id, metric))))
