@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import (
+    average,
     copy,
     demo,
     evaluate,
@@ -38,6 +39,7 @@ for _group in (
     samples,
     move,
     copy,
+    average,
     promote,
     retain,
     maintain,

@@ -66,7 +66,7 @@ def tensor_indices(node: Node, *, optimizers: bool = True) -> set[int]:
     return found
 
 
-def _is_weight(node: Node) -> bool:
+def is_weight(node: Node) -> bool:
     return type(node) is dict and (node["t"] in ("tensor", "sparse") or is_subclass(node))
 
 
@@ -76,7 +76,7 @@ def _has_weights(node: Node) -> bool:
         tree.is_mapping(node)
         and not is_subclass(node)
         and all(type(key) is str for key in node["keys"])
-        and any(map(_is_weight, node["items"]))
+        and any(map(is_weight, node["items"]))
     )
 
 
@@ -86,7 +86,7 @@ def is_state_dict(node: Node) -> bool:
         "wrappers" in node
         or "metadata" in node
         or all(
-            _is_weight(item) or key.endswith("_extra_state")
+            is_weight(item) or key.endswith("_extra_state")
             for key, item in zip(node["keys"], node["items"], strict=True)
         )
     )

@@ -60,7 +60,7 @@ class Captured:
 
 
 @dataclass(slots=True)
-class _CapturedTensor:
+class CapturedTensor:
     tensor: torch.Tensor
     optimizer: bool
     entry: Any
@@ -82,7 +82,7 @@ class Capturer(tree.Encoder):
     """Encodes a state as a tree, and collects its tensors in `found`, tied ones only once."""
 
     def __init__(self) -> None:
-        self.found: list[_CapturedTensor] = []
+        self.found: list[CapturedTensor] = []
         self._indices: dict[Any, int] = {}
         self.in_optimizer = False
         self.expanding: list[tuple[Any, Where]] = []
@@ -226,7 +226,7 @@ class Capturer(tree.Encoder):
             index = self._indices.setdefault((address, tensor.device, view), index)
         if index == len(self.found):
             entry = where[0] if len(where) > 1 else None
-            self.found.append(_CapturedTensor(tensor, self.in_optimizer, entry))
+            self.found.append(CapturedTensor(tensor, self.in_optimizer, entry))
         elif not self.in_optimizer:
             self.found[index].optimizer = False
         return index
@@ -261,7 +261,7 @@ def _refuse_unusual(value: torch.Tensor, where: Where) -> None:
     raise InvalidInputError(f"{tree.describe(where)} {what}.")
 
 
-def lay_out(found: list[_CapturedTensor]) -> tuple[list[Tensor], list[BlobGroup]]:
+def lay_out(found: list[CapturedTensor]) -> tuple[list[Tensor], list[BlobGroup]]:
     """Give each large tensor a blob of its own, and bundle small ones into shared blobs."""
     tensors: list[Tensor] = []
     groups: list[BlobGroup] = []

@@ -1,0 +1,1 @@
+"""From several stored checkpoints to a draft of their mean."""
