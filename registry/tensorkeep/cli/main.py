@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import (
+    average,
     copy,
     demo,
     evaluate,
@@ -41,6 +42,7 @@ for _group in (
     samples,
     move,
     copy,
+    average,
     promote,
     trash,
     retain,
