@@ -33,6 +33,7 @@ bench: install
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.finding
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.deployment
 	$(BIN)/python -m benchmarks.remote

@@ -68,8 +68,9 @@ def _add_run(tx: Tx, number: int, chance: Random, rows: dict[Any, list[tuple[Any
         id_, generation = chance.randbytes(10).hex(), number * PER_RUN + place + 1
         order = id_, run, generation, generation, place * 100, None, None, tx.now
         facts = {"loss": chance.random()}, 3 * TENSOR, TENSOR, False, False, False, 0, None, None
-        rows[tables.checkpoints].append((*order, *facts))
-        rows[tables.marks].append((id_, generation, f"saved-{generation}", True))
+        rows[tables.checkpoints].append((*order, *facts, None, False))
+        rows[tables.scores].append((id_, "loss", run, facts[0]["loss"], tx.now, False))
+        rows[tables.marks].append((id_, generation, f"saved-{generation}", True, None))
         held = (frozen, False), (blob(f"{id_}-0"), False), (blob(f"{id_}-1"), True)
         rows[tables.refs] += [(id_, *each) for each in held]
 
@@ -108,6 +109,8 @@ def saving(registry: tk.Registry, stack: ExitStack) -> Callable[[], None]:
     # Not at the top: planning is timed as a command does it, without torch's objects in memory.
     import torch
 
+    from tensorkeep.api.run import owned_run_of
+
     run = stack.enter_context(registry.start_run("timed"))
     # The pruning is called here instead, so that it is timed and falls on no other's save.
     backend = backend_of(registry)
@@ -119,7 +122,7 @@ def saving(registry: tk.Registry, stack: ExitStack) -> Callable[[], None]:
         for tensor in state.values():
             tensor += 1
         run.save(state, step=next(steps), metrics={"loss": 1.0}).result()
-        routine(backend.repo, Target(run.project, run.name), backend.mirror.registered)
+        routine(backend.repo, owned_run_of(run).handle.id, backend.mirror.registered)
 
     return work
 

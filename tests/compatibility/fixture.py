@@ -78,6 +78,23 @@ def write(folder):
     registry.gc(empty_trash=True)
     assert registry.compact().tensors == 2
     registry.remove("p/run@2")
+    tidy(registry, folder)
+
+
+def tidy(registry, folder):
+    """What format 1 lacks: parents, other files, tags, a rename, and runs in and past the trash."""
+    with registry.start_run("q/draft", tags={"stage": "draft"}) as run:
+        run.restore(layer := model(0), "p/run@1")
+        run.save(layer, step=0)
+        run.attach(folder / "store/tensorkeep.json")
+    registry.annotate(registry.rename("q/draft", "tuned"), note="ü")
+    for name in ("q/freed", "q/trashed"):
+        registry.average(["p/run@3"], run=name)
+    registry.undelete("p/run@2")
+    registry.remove_run("q/freed")
+    registry.gc(empty_trash=True)
+    registry.remove_run("q/trashed")
+    registry.remove("p/run@2")
 
 
 if __name__ == "__main__":

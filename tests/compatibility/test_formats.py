@@ -14,7 +14,7 @@ from tests.support import repo_of
 
 @pytest.fixture(params=[f"{number:04}" for number in range(1, int(tables.REVISION) + 1)])
 def old(request, tmp_path):
-    return tk.Registry(shutil.copytree(fixture.folder_of(request.param), tmp_path / "old"))
+    return tk.Registry(shutil.copytree(fixture.folder_of(request.param), tmp_path / request.param))
 
 
 def assert_whole(registry):
@@ -31,6 +31,17 @@ def assert_whole(registry):
     run = registry.run("p/run")
     assert (run.config, run.signature["size"]) == (fixture.CONFIG, [8, 8])
     assert registry.verify().ok
+    assert [each.score for each in registry.runs("p", sort="loss:min")] == [0.25]
+    assert registry.get("p/@best:loss:min").step == 1
+    if registry.url.endswith("0001"):
+        return
+    tuned, saved = registry.run("q/tuned"), registry.get("q/tuned")
+    assert (tuned.tags, tuned.note, saved.parents) == ({"stage": "draft"}, "ü", (found[1].ref,))
+    assert registry.get(f"q/draft@id:{saved.id}") == saved
+    assert [(a.name, a.samples) for a in registry.attachments()] == [("tensorkeep.json", False)]
+    assert [each.ref for each in registry.trashed_runs()] == ["q/trashed"]
+    registry.undelete_run("q/trashed")
+    assert_same(dict(registry.weights("q/trashed")), dict(fixture.model(3).state_dict()))
 
 
 def test_a_registry_of_each_revision_opens_whole_and_takes_more(old):
@@ -38,7 +49,8 @@ def test_a_registry_of_each_revision_opens_whole_and_takes_more(old):
     assert_same([value for _, value in old.history("p/run", "loss")], fixture.LOSSES)
     assert old.policies() == {"p/run": fixture.KEEP}
     assert old.get("p/run@best:eval/accuracy:max").step == 2
-    assert [event.action for event in old.audit()][:3] == ["policy", "pin", "slim"]
+    assert old.run("p/run").results == {"eval/accuracy": 0.75}
+    assert [event.action for event in old.audit("p/run")][:3] == ["policy", "pin", "slim"]
     assert saved(old, fixture.model(4), "p/run", step=4) == old.get("p/run")
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
+from tensorkeep.catalog import runs
 from tensorkeep.maintenance.prune import apply as pruning
 from tensorkeep.refs import parse_run
 from tests.faults import disk
@@ -46,8 +47,9 @@ def before_resume(registry):
 
 
 def routine(registry, say):
+    run = repo_of(registry).query(lambda tx: runs.get(tx, parse_run("a")))
     say("ready")
-    pruning.routine(repo_of(registry), parse_run("a"), backend_of(registry).mirror.registered)
+    pruning.routine(repo_of(registry), run.id, backend_of(registry).mirror.registered)
 
 
 def before_routine(registry):

@@ -288,7 +288,7 @@ def test_a_run_that_may_be_resumed_is_refused(registry):
         with pytest.raises(tk.ConflictError, match="default/r is running"):
             registry.average(["r"], run=run)
         run.close("interrupted")
-    with pytest.raises(tk.ConflictError, match="default/r is interrupted"):
+    with pytest.raises(tk.ConflictError, match="default/r has the status interrupted"):
         registry.average(["r"], run="r")
     assert len(registry.checkpoints("r")) == 1
 

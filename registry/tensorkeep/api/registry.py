@@ -237,7 +237,7 @@ class Registry(RunCalls, CheckpointCalls, LoadingCalls, RetentionCalls, UpkeepCa
             NotFoundError: A reference matches no checkpoint, or `key` no entry.
             MismatchError: Their names or shapes differ, or `key` must choose among several models.
             InvalidInputError: There are no references, or `weights` does not fit them.
-            ConflictError: The run is training, or waits to be resumed.
+            ConflictError: The run exists and is not finished, so it may be resumed.
             CorruptError: One of them is damaged.
 
         Example:

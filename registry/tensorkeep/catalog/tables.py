@@ -312,7 +312,7 @@ outbox = _table(
     "outbox",
     sa.Column("id", _Serial, primary_key=True),
     # No foreign key: the message that a run is gone outlives it.
-    _required("run_id", sa.BigInteger, index=True),
+    _required("run_id", _Serial, index=True),
     _required("kind", sa.Text),
     sa.Column("checkpoint_id", sa.Text, index=True),
     _required("time", sa.Double),

@@ -87,7 +87,8 @@ class Evaluator:
     def _score(
         self, model: torch.nn.Module, checkpoint: Checkpoint, progress: Progress | None
     ) -> Scores:
-        signature = _signature_of(self.backend, checkpoint)
+        now = self.backend.checkpoints.get(checkpoint.ref)  # It may have been renamed meanwhile.
+        signature = _signature_of(self.backend, Target(now.project, now.run))
         with user_code(f"Scoring {checkpoint}"):
             return self.scorer(model, self.device, signature, progress)
 
@@ -102,9 +103,7 @@ class Evaluator:
         return self._model
 
 
-def _signature_of(backend: Backend, checkpoint: Checkpoint) -> Signature:
-    now = backend.checkpoints.get(checkpoint.ref)  # Its run may have been renamed during the load.
-    run = Target(now.project, now.run)
+def _signature_of(backend: Backend, run: Target) -> Signature:
     return Signature.from_dict(backend.runs.find(run)[0].signature or {})
 
 

@@ -89,10 +89,10 @@ def _next_step(backend: Backend, target: Target, wanted: int) -> int:
         (run,) = backend.runs.find(target)
     except NotFoundError:
         return wanted
-    if run.status in ("running", "interrupted", "lost"):
+    if run.status != "finished":
         raise ConflictError(
-            f"{target} is {run.status}, and a resume would take the average for its latest "
-            f"checkpoint. Store it in another run, such as {target.short}-average."
+            f"{target} has the status {run.status}, and a resume would take the average for its "
+            f"latest checkpoint. Store it in another run, such as {target.short}-average."
         )
     return max([wanted, *(each.step + 1 for each in backend.checkpoints.find(target))])
 

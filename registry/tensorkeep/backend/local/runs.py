@@ -149,7 +149,9 @@ class LocalRuns(Topic):
     ) -> RunHandle:
         def change(tx: Tx) -> RunHandle:
             if not holds.lock(tx, hold, f"import {run}"):
-                raise ConflictError(f"Another import or average into {run} is running. Wait for it.")
+                raise ConflictError(
+                    f"Another import or average into {run} is running. Wait for it."
+                )
             self.mirror.settings.remember(tx)
             run_id = finished_runs.find_or_create(tx, run, config, created)
             runs.check_writable(runs.by_id(tx, run_id))
