@@ -78,6 +78,19 @@ def steps(registry, run="run"):
     return [checkpoint.step for checkpoint in registry.checkpoints(run)]
 
 
+class PerClass(Module):
+    def on_validation_epoch_end(self):
+        dice = torch.tensor([0.5, self.global_step])
+        self.logger.log_metrics({"val": {"dice": dice, "confusion": torch.eye(2)}})
+        self.trainer.callback_metrics["iou"] = dice / 2
+
+
+def test_vectors_and_nested_dicts_are_passed_on(registry):
+    fit(RegistryCheckpoint(registry, "run"), kind=PerClass, max_epochs=1, num_sanity_val_steps=0)
+    assert registry.history("run", "val/dice/1") == [(4, 4)]
+    assert registry.get("run").metrics.items() >= {("iou/0", 0.25), ("iou/1", 2)}
+
+
 def test_all_goes_to_the_registry_and_no_file_is_written(registry, tmp_path):
     keep = tk.Keep(last=1, best="val_loss:min")
     trainer = fit(RegistryCheckpoint(registry, "run", keep=keep), max_epochs=4)

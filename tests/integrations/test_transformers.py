@@ -45,6 +45,7 @@ def trainer_with(folder, *callbacks, width=8, **options):
         compute_metrics=lambda _: {
             "closeness": -abs(trainer.state.global_step - 2),
             "note": "text",
+            "classes": {"f1": [0.25, 0.5], "names": ["cat", "dog"]},
         },
         callbacks=list(callbacks),
     )
@@ -73,6 +74,13 @@ def test_logs_arguments_and_checkpoints_are_recorded(calm):
     assert registry.history("run", "loss") == losses
     found = {each.step: each.metrics["eval_closeness"] for each in registry.checkpoints("run")}
     assert found == {2: 0, 8: -6, 10: -8}
+
+
+def test_nested_metrics_and_lists_are_recorded_without_their_text(calm):
+    registry, _ = calm
+    assert registry.history("run", "eval_classes/f1/1") == [(n, 0.5) for n in range(2, 11, 2)]
+    classes = {k: v for k, v in registry.get("run").metrics.items() if "classes" in k}
+    assert classes == {"eval_classes/f1/0": 0.25, "eval_classes/f1/1": 0.5}
 
 
 def test_load_best_model_at_end_still_works(calm):

@@ -11,7 +11,7 @@ from tensorkeep.api.registry import Registry, backend_of
 from tensorkeep.api.run import Run
 from tensorkeep.distributed.ranks import Ranks
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.metrics.values import as_floats
+from tensorkeep.metrics.values import as_floats, leaves
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import Target
 from tensorkeep.retention.policy import Keep, check_keep
@@ -91,9 +91,11 @@ def from_every_rank(value: T) -> list[T]:
 
 
 def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The metrics that are single numbers. Frameworks pass text and arrays to loggers too."""
+    """The metrics that `log` takes. Frameworks pass text and matrices to loggers too."""
     numbers: dict[str, float] = {}
     for name, value in metrics.items():
         with suppress(InvalidInputError):
-            numbers |= as_floats({name: value})
+            for path, leaf in leaves(name, value):
+                with suppress(InvalidInputError):
+                    numbers |= as_floats({path: leaf})
     return numbers

@@ -75,7 +75,7 @@ class Stats(Mapping[str, Summary]):
         """Add a value to each of some metrics. This does not wait for a GPU.
 
         Args:
-            metrics: Numbers, NumPy scalars or one-element tensors, by name.
+            metrics: Numbers, vectors or nested dicts of them, by name, as for `Run.log`.
             n: How many times each value counts, such as the size of the batch that it averages.
 
         Raises:
