@@ -18,17 +18,19 @@ from munch import Munch, munchify
 
 from tensorkeep.configs import limits, scalars
 from tensorkeep.configs.conventions import complete_columns
+from tensorkeep.configs.pydantic_models import SECRET, is_secret_value, without_pydantic
 from tensorkeep.errors import InvalidInputError
 
 
 def plain(config: object) -> dict[Any, Any]:
-    """A deep copy of a Munch, dict, Namespace or dataclass that holds plain values only."""
+    """A deep copy of a config, as a dict that holds plain values only."""
     if config is None:
         return {}
-    if _entries(config) is None:
+    if _entries(without_pydantic(config)) is None:
         hint = " Read a file with load_config." if isinstance(config, str | PurePath) else ""
         raise InvalidInputError(
-            f"A config is a Munch, dict, Namespace or dataclass, not {type(config).__name__}.{hint}"
+            "A config is a Munch, dict, Namespace, dataclass or pydantic model, not "
+            f"{type(config).__name__}.{hint}"
         )
     result = copied(config, "The config")
     complete_columns(result)
@@ -133,6 +135,9 @@ class _Copier:
         self._values += 1
         self._require(depth <= limits.MAX_DEPTH, limits.TOO_DEEP)
         self._require(self._values <= limits.MAX_VALUES, limits.TOO_MANY)
+        value = without_pydantic(value)
+        if is_secret_value(value):
+            return SECRET
         if isinstance(value, enum.Enum):
             return self.copy(value.value, depth)
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
