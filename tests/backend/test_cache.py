@@ -9,6 +9,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.settings import cache_folder
 from tensorkeep.store.cache import Cache
+from tensorkeep.store.cached_files import cached_file
 from tensorkeep.store.packs import BLOCK, Wanted
 from tests.states import flip_a_bit
 
@@ -66,6 +67,51 @@ def test_the_least_recently_used_goes_first(monkeypatch):
     assert [read(blob) for blob in "acdb"] == [[], [], [], [0]]
 
 
+def copy(key):
+    return cached_file(key, "file", SIZE, [memoryview(bytes(SIZE))])
+
+
+def test_blocks_and_whole_files_share_one_bound_and_one_order(monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0.00035")
+    a, b, _ = copy("a"), copy("b"), read("c")
+    for used, path in enumerate([a.parent, b.parent, *files()]):
+        os.utime(path, (used, used))
+    written = a.stat().st_mtime_ns
+    assert copy("a").stat().st_mtime_ns == written
+    read("d")
+    assert (a.exists(), b.parent.exists(), len(files())) == (True, False, 2)
+    copy("e")
+    assert (a.exists(), read("d"), len(files())) == (True, [], 1)
+
+
+@pytest.mark.parametrize("tally", [8, 16])
+def test_files_that_the_first_release_left_count_too(monkeypatch, tally):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0.00035")
+    read("a")
+    os.truncate(cache_folder() / "blocks/size", tally)
+    (old := cache_folder() / "samples/0123").mkdir(parents=True)
+    (old / "samples.h5").write_bytes(bytes(2 * SIZE))
+    os.utime(old, (1, 1))
+    read("b")
+    assert (old.exists(), len(files())) == (False, 2)
+
+
+def test_a_file_on_its_way_is_left_alone_unless_it_was_abandoned(monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "0")
+    (left := cache_folder() / "arriving/left").parent.mkdir()
+    left.touch()
+    os.utime(left, (1, 1))
+
+    def slowly():
+        yield memoryview(b"a")
+        copy("other")
+        yield memoryview(b"b")
+
+    assert cached_file("key", "file", 2, slowly()).read_bytes() == b"ab"
+    assert [path.parent.name for path in cache_folder().glob("[as]*/**/*file")] == ["key"]
+    assert not left.exists()
+
+
 @pytest.mark.parametrize("gigabytes", ["0", "0.00001"])
 def test_what_cannot_fit_is_read_but_not_kept(monkeypatch, gigabytes):
     monkeypatch.setenv("TENSORKEEP_CACHE_GB", gigabytes)
@@ -90,6 +136,7 @@ def test_processes_that_evict_each_others_blocks_all_read_right_within_the_bound
     script = f"""if True:
         import random, sys
         from tensorkeep.store.cache import Cache
+        from tensorkeep.store.cached_files import cached_file
         from tensorkeep.store.packs import Wanted
 
         def fetch(blocks):
@@ -99,8 +146,11 @@ def test_processes_that_evict_each_others_blocks_all_read_right_within_the_bound
         for blob in map(str, random.Random(sys.argv[1]).choices(range(10, 30), k=500)):
             into = bytearray({SIZE})
             Cache("here").read([Wanted(blob, 0, memoryview(into))], fetch)
-            assert into == blob.encode() * {SIZE // 2}"""
+            assert into == blob.encode() * {SIZE // 2}
+            if blob < "12":
+                cached_file(blob, "file", {SIZE}, [memoryview(into)])"""
     command = [sys.executable, "-c", script]
     readers = [subprocess.Popen([*command, seed], stderr=subprocess.PIPE) for seed in "1234"]
     assert [(each.communicate()[1], each.returncode) for each in readers] == [(b"", 0)] * 4
-    assert 0 < sum(path.stat().st_size for path in files()) <= 1_000_000
+    held = [*files(), *cache_folder().glob("samples/*/*")]
+    assert 0 < sum(path.stat().st_size for path in held) <= 1_000_000

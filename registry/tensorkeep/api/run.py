@@ -16,10 +16,11 @@ from tensorkeep.metrics.stats import Stats
 from tensorkeep.metrics.values import gather
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import check_step, ref_text
+from tensorkeep.samples.logged_fields import as_arrays
 from tensorkeep.signals import postponed
-from tensorkeep.tasks import detached
+from tensorkeep.tasks import aside, detached
 from tensorkeep.training.owned_run import OwnedRun
-from tensorkeep.transfer.attachments import draft_of
+from tensorkeep.transfer import attachments
 
 log = logging.getLogger("tensorkeep")
 
@@ -65,12 +66,16 @@ class Run:
         This waits for neither the registry nor a GPU.
 
         Args:
-            metrics: Numbers, NumPy scalars or one-element tensors, by name.
+            metrics: By name: numbers or one-element tensors; vectors of up to 1,000 values, as
+                tensors, arrays or lists; or nested dicts of those.
             step: The whole number that they are charted at.
 
         Raises:
             InvalidInputError: A name, a value or the step cannot be used. Nothing was logged.
             ConflictError: The run is closed, or this is a forked process.
+
+        Example:
+            run.log({"val": {"dice": [0.9, 0.7]}}, step=100)  # val/dice/0 and val/dice/1
         """
         owned = self._owned
         owned.check_open()
@@ -97,7 +102,7 @@ class Run:
             state: A module, an optimizer or anything else with `state_dict`; tensors, arrays and
                 plain values; or dicts and lists of those.
             step: The whole number that names it, as in `"detector@1200"`.
-            metrics: Numbers that `@best` and policies rank it by. They are logged too.
+            metrics: What `@best` and policies rank it by, as for `log`. They are logged too.
             background: If False, no copy is made, and this returns once it is durable.
 
         Returns:
@@ -148,7 +153,58 @@ class Run:
         """
         owned, file = self._owned, Path(path)
         owned.check_open()
-        owned.attach(draft_of(file), file.name, None if step is None else check_step(step))
+        draft, name = attachments.draft_of_samples(file), attachments.name_of(file)
+        owned.attach(draft, name, None if step is None else check_step(step))
+
+    @detached
+    def attach(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
+        """Store a copy of any file with the run, under its name. It is durable when this returns.
+
+        An HDF5 file that `Inspector` opens counts as samples, as with `attach_samples`.
+
+        Args:
+            path: The file. It must not change meanwhile, though a log may be appended to.
+            step: The step that it belongs to, if any.
+
+        Raises:
+            NotFoundError: There is no such file.
+            InvalidInputError: It is a folder, a pipe or a device, or it cannot be read.
+            ConflictError: The file changed, or the run is closed.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidInputError(f"`attach` takes the path of a file; got {path!r:.80}.")
+        owned, file = self._owned, Path(path).expanduser()
+        owned.check_open()
+        step = None if step is None else check_step(step)
+        draft, plain = attachments.draft_of_any(file)
+        owned.attach(draft, attachments.name_of(file), step, plain=plain)
+
+    @postponed()
+    def log_samples(self, name: str, fields: Mapping[str, Any], *, step: int) -> None:
+        """Store samples, such as images and their predictions, as an HDF5 attachment.
+
+        It is durable when this returns. With `distributed=True`, only rank 0's are stored.
+
+        Args:
+            name: The attachment's name. Use the same one at each step.
+            fields: By name, tensors or arrays whose first axis is the sample; or lists with a
+                number, a string or an array for each sample.
+            step: The step that they belong to.
+
+        Raises:
+            InvalidInputError: The name, a field or the step cannot be used, or the fields differ
+                in length. Nothing was stored.
+            ConflictError: The run is closed.
+
+        Example:
+            run.log_samples("val", {"image": images, "mask": logits.argmax(1)}, step=step)
+        """
+        owned = self._owned
+        owned.check_open()
+        name, step = attachments.check_samples_name(name), check_step(step)
+        arrays = as_arrays(fields)
+        if owned.leads:
+            aside(lambda: owned.attach(attachments.draft_of_arrays(arrays), name, step))
 
     def should_stop(self) -> bool:
         """Whether one of the signals in `start_run`'s `stop_on` has come. Call it at every step.

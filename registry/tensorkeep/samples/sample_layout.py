@@ -4,15 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import h5py
 
 from tensorkeep.errors import InvalidInputError, TensorkeepError
+from tensorkeep.samples.logged_fields import MAX_FIELDS
 from tensorkeep.samples.storage import check_sources
 from tensorkeep.samples.walk import NUMBER, Tree, as_corrupt, join, member_names, path_parts
 
-MAX_FIELDS = 1000
+PARALLEL_MARK = "tensorkeep_parallel"
+"""The attribute of a group that is known to hold parallel arrays, whatever their names suggest."""
 _MAX_DEPTH = 8
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)([_-]?(set|data))?", re.I)
 
@@ -102,6 +105,8 @@ def _layout_of(tree: Tree, path: str) -> Layout:
     group = tree.find(path)
     if not isinstance(group, h5py.Group):
         raise InvalidInputError(f"{path} is not a group. Choose the group that holds the samples.")
+    if marked := _marked(tree, path, group):
+        return marked
     names = member_names(group)
     numbered = [name for name in names if NUMBER.search(name)]
     # Opening 100,000 members takes seconds, so only the first few numbered ones are looked at.
@@ -148,6 +153,17 @@ def _layout_of(tree: Tree, path: str) -> Layout:
     left_out = [f"{name} ({len(a):,} long)" for name, a in arrays.items() if len(a) != length]
     left_out += [f"{name} (unreadable)" for name, item in members.items() if item is None]
     return Layout(path, fields, length, parallel=True, left_out=left_out)
+
+
+def _marked(tree: Tree, path: str, group: h5py.Group) -> Layout | None:
+    """None if the group has no `PARALLEL_MARK`, or was changed so that it does not hold."""
+    if PARALLEL_MARK in group.attrs:
+        fields = [*islice(leaves(tree, group, set()), MAX_FIELDS + 1)]
+        items = (try_find(tree, group, name) for name in fields)
+        lengths = {len(item) if is_array(item) else -1 for item in items}
+        if len(lengths) == 1 and -1 not in lengths and len(fields) <= MAX_FIELDS:
+            return Layout(path, fields, lengths.pop(), parallel=True)
+    return None
 
 
 def _strays(path: str, groups: dict[str, h5py.Group]) -> list[str]:

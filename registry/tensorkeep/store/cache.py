@@ -1,39 +1,37 @@
 """Blocks of remote blobs, kept on this machine for all of its user's processes.
 
 Each block is a file that ends in its checksum, so nothing needs an fsync: a file that is torn or
-damaged is a miss. The least recently used go first. A note is a small file of the same kind.
+damaged is a miss. `cache_bound.py` evicts them. A note is a small file of the same kind.
 """
 
-import fcntl
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from blake3 import blake3
 
-from tensorkeep.errors import InvalidInputError
 from tensorkeep.settings import cache_folder, cpus
+from tensorkeep.store.cache_bound import BLOCKS, limit, made, room_for
 from tensorkeep.store.packs import BLOCK, SEAL, Wanted, seal
 from tensorkeep.store.threads import share
 
 log = logging.getLogger("tensorkeep")
 
-_TALLY = "size"
-_AFTER_EVICTION = 0.9
-"""Evicting reads the whole folder, so it makes room for more than one block."""
+_keeping = ContextVar("keeping", default=True)
 
 
-def _limit() -> int:
-    text = os.environ.get("TENSORKEEP_CACHE_GB") or "20"
-    if not re.fullmatch(r"\d+(\.\d+)?", text):
-        raise InvalidInputError(
-            f"$TENSORKEEP_CACHE_GB is {text!r}; set a number such as 50, or 0 for no cache."
-        )
-    return int(float(text) * 1e9)
+@contextmanager
+def keeping_no_blocks() -> Iterator[None]:
+    """For reads whose bytes the cache is about to hold as a whole file."""
+    before = _keeping.set(False)
+    try:
+        yield
+    finally:
+        _keeping.reset(before)
 
 
 class Cache:
@@ -55,7 +53,7 @@ class Cache:
             for blob, start, into in wanted
             for offset in range(0, len(into), BLOCK)
         ]
-        if not _limit():
+        if not limit():
             return blocks
         folder, hits = _folder(), set()
 
@@ -78,6 +76,8 @@ class Cache:
         return _load(_folder() / self._name(block.blob, block.start), block.into)
 
     def keep(self, blocks: Iterable[Wanted]) -> None:
+        if not _keeping.get():
+            return
         try:
             _write((self._name(blob, start), data) for blob, start, data in blocks)
         except OSError as error:
@@ -91,7 +91,7 @@ class Cache:
 
     def note(self, topic: str) -> bytes:
         """What `keep_note` was given last. Empty if that is gone or damaged."""
-        if _limit():
+        if limit():
             with suppress(OSError):
                 data = (_folder() / self._name(topic)).read_bytes()
                 if data[-SEAL:] == seal(memoryview(data)[:-SEAL]):
@@ -107,7 +107,7 @@ class Cache:
 
 
 def _folder() -> Path:
-    return cache_folder() / "blocks"
+    return cache_folder() / BLOCKS
 
 
 def _threads() -> int:
@@ -122,58 +122,21 @@ def _load(path: Path, into: memoryview) -> bool:
 
 
 def _write(files: Iterable[tuple[str, memoryview]]) -> None:
-    if limit := _limit():
-        (folder := _folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if bound := limit():
+        folder = made(BLOCKS)
         for name, data in files:
-            _keep(folder / name, data, limit)
+            if len(data) + SEAL <= bound:
+                _keep(folder / name, data)
 
 
-def _keep(path: Path, data: memoryview, limit: int) -> None:
-    """Add a block to the cache, and evict others if the total passes `limit`."""
-    size = len(data) + SEAL
-    if size > limit:
-        return
+def _keep(path: Path, data: memoryview) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     partial = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.writelines((data, seal(data)))
-        with _locked(path.parent / _TALLY) as tally:
-            recorded = os.pread(tally, 8, 0)
-            total = int.from_bytes(recorded) + size
-            if not recorded or total > limit:
-                total = _evict(path.parent, int(limit * _AFTER_EVICTION) - size, partial) + size
-            # Counted first: a process that dies here leaves the tally too high, never too low.
-            os.pwrite(tally, total.to_bytes(8), 0)
-            with suppress(FileNotFoundError):  # Another process evicted it already.
-                partial.replace(path)
+        # Another process may have evicted it already.
+        with room_for(len(data) + SEAL, partial), suppress(FileNotFoundError):
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        # Closing alone would leave it locked if the process has forked meanwhile.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _evict(folder: Path, room: int, spared: Path) -> int:
-    """Remove the files that were used longest ago until the rest fit. Returns the bytes left."""
-    files = []
-    for entry in os.scandir(folder):
-        if entry.name not in (_TALLY, spared.name):
-            with suppress(FileNotFoundError):
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-    total = sum(size for _, size, _ in files)
-    for _, size, name in sorted(files):
-        if total <= room:
-            break
-        (folder / name).unlink(missing_ok=True)
-        total -= size
-    return total

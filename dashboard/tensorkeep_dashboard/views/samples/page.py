@@ -56,6 +56,8 @@ def _count(file: tk.Inspector, group: str) -> tuple[int, str]:
 
 def _has_samples(file: tk.Inspector, count: int) -> bool:
     """Guess whether the file is meant as samples: several, each with the same several fields."""
+    if count and "tensorkeep_parallel" in file.attributes():  # `log_samples` wrote it.
+        return True
     try:
         first, last = (file.sample(index).fields for index in (0, count - 1))
     except tk.TensorkeepError:

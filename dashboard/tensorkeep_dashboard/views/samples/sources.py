@@ -59,7 +59,7 @@ def find(context: Context, path: Path, run: str) -> tuple[str, Source] | None:
 
 def _attachments(context: Context) -> list[tk.Attachment]:
     try:
-        return context.registry.attachments()[::-1]
+        return [each for each in reversed(context.registry.attachments()) if each.samples]
     except tk.NotFoundError:
         return []
 
