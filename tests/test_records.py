@@ -35,7 +35,7 @@ REPRS = [
     (
         tk.Plan([DECISION], [DECISION] * 1000, bytes_freed=5),
         "Plan(kept=<1 Decision>, removed=<1,000 Decisions>, slimmed=[], bytes_freed=5, "
-        "warnings=[])",
+        "warnings=[], attachments=[])",
     ),
     (
         tk.Diff(CHECKPOINT, replace(CHECKPOINT, step=7), [CHANGE] * 300, {"lr": (0.1, 0.2)}),

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -115,18 +115,20 @@ def parse_run(text: str, project: str = DEFAULT_PROJECT) -> Target:
     return target
 
 
-def nearest(name: str, known: Iterable[str], kind: str) -> str:
-    """A sentence with the `known` names that a mistyped one may stand for, else with the first."""
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A question with the `known` names that a mistyped one may stand for; empty with none."""
     names = {each.casefold(): each for each in sorted(known)}
     # `lr` is far from `optimizer.lr` by its letters, so the ends of names are compared too.
     ends = {re.split("[./]", folded)[-1]: each for folded, each in names.items()} | names
     close = [ends[each] for each in get_close_matches(name.casefold(), ends)]
     close += [each for folded, each in names.items() if name.casefold() in folded]
-    if close:
-        return f"Did you mean {' or '.join([*dict.fromkeys(close)][:3])}?"
-    more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
-    listed = ", ".join([*names.values()][:8])
-    return f"The {kind} are {listed}{more}." if names else f"There are no {kind} yet."
+    return f"Did you mean {' or '.join([*dict.fromkeys(close)][:3])}?" if close else ""
+
+
+def nearest(name: str, known: Collection[str], kind: str) -> str:
+    """`did_you_mean`; or if no name is near, a sentence with the first few."""
+    more = f" and {len(known) - 8:,} more" if len(known) > 8 else ""
+    return did_you_mean(name, known) or f"The {kind} are {', '.join(sorted(known)[:8])}{more}."
 
 
 def parse_ranking(text: object) -> Ranking:

@@ -81,7 +81,7 @@ def test_a_newer_catalog_or_store_is_refused(registry, cli, monkeypatch):
     saved(registry, {"w": torch.ones(2)})
     folder = repo_of(registry).location.folder
     identity = folder / "store" / "tensorkeep.json"
-    identity.write_text(identity.read_text().replace('"format": 1', '"format": 99'))
+    identity.write_text(identity.read_text().replace('"format": 2', '"format": 99'))
     with pytest.raises(tk.ConflictError, match=r"format 99.*Upgrade tensorkeep"):
         tk.Registry(folder).gc()
     monkeypatch.setattr(manifest, "FORMAT", 0)

@@ -5,6 +5,7 @@ from importlib import import_module
 
 import typer
 
+from tensorkeep.api.base import Calls
 from tensorkeep.cli.main import app
 
 MODULES = ["", *(f".integrations.{name}" for name in ("dcp", "lightning", "transformers"))]
@@ -26,7 +27,7 @@ def _members(name, value, inherited):
     yield name
     fields = getattr(value, "__dataclass_fields__", None) or getattr(value, "_fields", ())
     yield from (f"{name}.{field}" for field in fields)
-    owners = reversed(value.__mro__) if inherited else [value]
+    owners = [c for c in reversed(value.__mro__) if inherited or c is value or issubclass(c, Calls)]
     for member, item in {k: v for owner in owners for k, v in vars(owner).items()}.items():
         made_by_users = member == "__init__" and not fields and value.__name__ != "Run"
         if inspect.isfunction(item) and (made_by_users or not member.startswith("_")):

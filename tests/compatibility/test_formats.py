@@ -14,7 +14,7 @@ from tests.support import repo_of
 
 @pytest.fixture(params=[f"{number:04}" for number in range(1, int(tables.REVISION) + 1)])
 def old(request, tmp_path):
-    return tk.Registry(shutil.copytree(fixture.folder_of(request.param), tmp_path / request.param))
+    return tk.Registry(shutil.copytree(fixture.folder_of(request.param), tmp_path / "old"))
 
 
 def assert_whole(registry):
@@ -33,10 +33,13 @@ def assert_whole(registry):
     assert registry.verify().ok
     assert [each.score for each in registry.runs("p", sort="loss:min")] == [0.25]
     assert registry.get("p/@best:loss:min").step == 1
-    if registry.url.endswith("0001"):
-        return
+
+
+def assert_tidied(registry):
+    """What format 1 lacks."""
     tuned, saved = registry.run("q/tuned"), registry.get("q/tuned")
-    assert (tuned.tags, tuned.note, saved.parents) == ({"stage": "draft"}, "ü", (found[1].ref,))
+    parent = registry.get("p/run@1").ref
+    assert (tuned.tags, tuned.note, saved.parents) == ({"stage": "draft"}, "ü", (parent,))
     assert registry.get(f"q/draft@id:{saved.id}") == saved
     assert [(a.name, a.samples) for a in registry.attachments()] == [("tensorkeep.json", False)]
     assert [each.ref for each in registry.trashed_runs()] == ["q/trashed"]
@@ -58,6 +61,15 @@ def test_a_store_of_each_revision_rebuilds_its_catalog(old):
     Path(old.url, "catalog.db").unlink()
     assert old.rebuild().problems == []
     assert_whole(old)
+
+
+@pytest.mark.parametrize("catalog", ["kept", "lost"])
+def test_what_was_tidied_under_the_second_revision_stays_so(tmp_path, catalog):
+    registry = tk.Registry(shutil.copytree(fixture.folder_of("0002"), tmp_path / "old"))
+    if catalog == "lost":
+        Path(registry.url, "catalog.db").unlink()
+        assert registry.rebuild().problems == []
+    assert_tidied(registry)
 
 
 def test_a_catalog_of_each_revision_gets_exactly_todays_tables(old):

@@ -236,10 +236,10 @@ def _checkpoints(registry: tk.Registry, run: tk.RunInfo) -> None:
 
 def _attachments(registry: tk.Registry, run: tk.RunInfo) -> None:
     if attached := registry.attachments(run)[::-1]:
-        section("Samples")
+        section("Attachments")
         rows = (
             [
-                link(url.to("samples", file=f"attached/{a.id}"), a.name),
+                link(url.to("samples", file=f"attached/{a.id}"), a.name) if a.samples else a.name,
                 words.step(a.step),
                 tk.format_size(a.size),
             ]

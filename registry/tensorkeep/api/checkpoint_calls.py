@@ -151,7 +151,8 @@ class CheckpointCalls(Calls):
             attachment: One that `attachments` listed.
 
         Returns:
-            A checked copy in $TENSORKEEP_CACHE. `tk.Samples` and `tk.Inspector` open samples.
+            A checked copy in $TENSORKEEP_CACHE, which later fetches may evict. `tk.Samples` and
+            `tk.Inspector` open samples.
 
         Raises:
             NotFoundError: This registry has no such attachment.
@@ -166,7 +167,7 @@ class CheckpointCalls(Calls):
 
         Args:
             ref: A reference such as `"detector@1200"`, or a `Checkpoint`.
-            metrics: Numbers or one-element tensors, by name. Each replaces one of that name.
+            metrics: As for `Run.log`. Each replaces one of that name.
 
         Returns:
             The checkpoint, with the results among its `metrics`.

@@ -34,8 +34,6 @@ class Run:
     the same order.
 
     Attributes:
-        name: The name that it got, which has a number added if the one asked for was taken.
-        project: The project that it belongs to.
         config: Its config, as a Munch. Changing this changes nothing that is stored.
         stats: Running `Stats` of all that this process gave to `log`.
 
@@ -51,11 +49,19 @@ class Run:
 
     def __init__(self, owned: OwnedRun) -> None:
         """For `Registry.start_run` alone."""
-        self.name: str = owned.target.run or ""
-        self.project: str = owned.target.project
         self.config: Munch = configs.as_munch(owned.handle.config)
         self.stats = Stats()
         self._owned = owned
+
+    @property
+    def name(self) -> str:
+        """The name that it got, which has a number added if the one asked for was taken."""
+        return self._owned.target.run or ""
+
+    @property
+    def project(self) -> str:
+        """The project that it belongs to."""
+        return self._owned.target.project
 
     def __repr__(self) -> str:
         return f"Run({str(self._owned.target)!r})"

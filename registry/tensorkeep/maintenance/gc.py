@@ -146,10 +146,13 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     wasteful = (pack for pack in packs if _mostly_dead(pack) or (empty_trash and pack.dead))
     repacked, rewritten = rewrite(repo, wasteful)
     listed = [name for name, _ in repo.store.list("")]
-    debris.delete(repo, [*_superseded_marks(repo, listed), *_superseded_manifests(repo, listed)])
+    freed += debris.delete(repo, _superseded_marks(repo, listed))
+    freed += debris.delete(repo, _superseded_manifests(repo, listed))
     loose = {m for m in map(layout.parse_mark, listed) if m and m.event == marks.FREED}
     if loose or any(n.startswith(layout.TOMBSTONES) and n.endswith(".partial") for n in listed):
+        freed += sum(tombstones.lists(repo.store).values())
         folding.fold(repo, loose)
+        freed -= sum(tombstones.lists(repo.store).values())
     for run_id in repo.query(standings.unsettled):
         repo.changed(partial(standings.settle, run_id=run_id))
     counts = emptied, repacked, len(closed)

@@ -20,7 +20,8 @@ def _name(data: bytes) -> str:
     return f"{layout.TOMBSTONES}{blake3(data).hexdigest(10)}.txt"
 
 
-def _lists(store: Store) -> dict[str, int]:
+def lists(store: Store) -> dict[str, int]:
+    """Their sizes, by name."""
     return {name: size for name, size in store.list(layout.TOMBSTONES) if is_list(name)}
 
 
@@ -37,7 +38,7 @@ def _read(store: Store, name: str) -> list[str]:
 def read_all(store: Store) -> tuple[set[str], list[str]]:
     """The ids in all lists, and what is wrong with those that cannot be read."""
     ids, problems, seen = set[str](), [], set[str]()
-    while new := _lists(store).keys() - seen:
+    while new := lists(store).keys() - seen:
         seen |= new
         for name in new:
             try:
@@ -52,7 +53,7 @@ def read_all(store: Store) -> tuple[set[str], list[str]]:
 def add(store: Store, new: Iterable[str]) -> None:
     """Store a list. It takes in those that are not much longer, so that there are few."""
     ids, merged = set(new), []
-    for name, size in sorted(_lists(store).items(), key=lambda each: each[1]):
+    for name, size in sorted(lists(store).items(), key=lambda each: each[1]):
         if size <= 2 * _LINE * len(ids):
             with suppress(CorruptError):
                 ids.update(_read(store, name))

@@ -6,7 +6,7 @@ from tensorkeep.catalog import audit, checkpoints, policies, runs, scores, trash
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.records import Checkpoint, Event
-from tensorkeep.refs import Ranking, Reference, Target, is_model_uri, nearest, parse_reference
+from tensorkeep.refs import Ranking, Reference, Target, did_you_mean, is_model_uri, parse_reference
 from tensorkeep.repository.repository import Repository
 from tensorkeep.retention.policy import from_rules, rankings
 from tensorkeep.retention.rules import ranked
@@ -96,10 +96,12 @@ def _best_of_project(tx: Tx, project: Target, ranking: Ranking) -> Checkpoint:
 
 
 def _unranked(target: Target, ranking: Ranking, seen: Iterable[str]) -> NotFoundError:
+    names = sorted(set(seen))
+    hint = did_you_mean(ranking.metric, set(names) - {ranking.metric})
+    listed = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if names[20:] else "")
     return NotFoundError(
-        f"No checkpoint of {target} has a value for {ranking.metric!r}. "
-        f"{nearest(ranking.metric, set(seen) - {ranking.metric}, 'metrics')} "
-        "`save(metrics=…)` and `record` add them."
+        f"No checkpoint of {target} has a value for {ranking.metric!r}. {hint and f'{hint} '}"
+        f"Metrics seen: {listed or 'none'}; `save(metrics=…)` and `record` add them."
     )
 
 
