@@ -247,3 +247,21 @@ def test_a_watcher_leaves_an_interrupted_run_unless_told_to_wait(
     monkeypatch.setattr("tensorkeep.evaluate.watcher.time", idling)
     assert cli(registry, "eval", "r", "--until-finished", *DATA).code == 0
     assert [each.metrics["eval/accuracy"] for each in registry.checkpoints("r")] == [1.0, 0.8]
+
+
+def test_a_watcher_follows_its_run_through_a_rename(registry):
+    backend, run = backend_of(registry), Target("default", "r")
+    with registry.start_run("r") as training:
+        for step in range(3):
+            training.save(cut_at(step), step=step)
+
+    def score(ref):
+        if registry.get(ref).step == 0:
+            registry.rename("r", "s")
+            with registry.start_run("r") as another:
+                another.save(cut_at(9), step=9)
+        return Scored(backend.checkpoints.record(ref, {"x": 1}, "e"))
+
+    with watching(backend, run, "e"):
+        scored = [str(each.checkpoint) for each in results(backend, run, "e", score)]
+    assert scored == ["default/s@0", "default/s@1", "default/s@2"]

@@ -28,6 +28,8 @@ def owner_and_head(location: Location) -> tuple[str, int]:
             raise _not_the_store(store)
     elif owner != (stamp := folders.stamp(location.folder, store, owner.registry)):
         check_now(location)
+        # A write is refused while an earlier release is at work, which a new format would stop.
+        location.database.run(location.database.write, lambda tx: None)
         claim(store, stamp)
     return owner.registry, seen
 
