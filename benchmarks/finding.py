@@ -13,7 +13,7 @@ from random import Random
 
 import tensorkeep as tk
 from benchmarks.scale import medians
-from tensorkeep.catalog import points, runs, schema, tables
+from tensorkeep.catalog import points, runs, schema, standings, tables
 from tensorkeep.metrics.chunks import POINT, Chunk
 from tensorkeep.refs import Target
 from tests.support import repo_of
@@ -53,6 +53,7 @@ def filled(folder, count):
                 for metric, series in values.items()
             }
             points.write(tx, run, [Chunk(m, segment, 0, each) for m, each in packed.items()])
+            standings.settle(tx, run)
             for step in range(STEPS):
                 place = number * STEPS + step + 1
                 metrics = {metric: values[metric][step] for metric in METRICS}

@@ -79,6 +79,7 @@ def _add_to_runs() -> None:
         ("runs", sa.Column("removed", sa.Double(), index=True)),
         ("runs", sa.Column("removed_in", sa.BigInteger())),
         ("runs", sa.Column("recorded_in", sa.BigInteger())),
+        ("runs", sa.Column("digest", sa.LargeBinary())),
         ("series", sa.Column("last_chunk", sa.Integer(), **zero)),
         ("series", sa.Column("tangled", sa.Boolean(), nullable=False, server_default=sa.true())),
         ("series", sa.Column("line", sa.Text())),
@@ -87,6 +88,8 @@ def _add_to_runs() -> None:
     for table, column in added:
         op.add_column(f"tk_{table}", column)
     op.create_index("ix_tk_events_checkpoint_id", "tk_events", ["checkpoint_id"])
+    sizes = ["run_id", "trashed", "file", "rank", "step", "size", "slimmed", "optimizer_size"]
+    op.create_index("ix_tk_checkpoints_sizes", "tk_checkpoints", sizes)
     connection = op.get_bind()
     first = "SELECT min(token) FROM tk_attempts WHERE run_id = tk_runs.id"
     rows = [
@@ -154,5 +157,5 @@ def _add_scores() -> None:
         ]
         if rows:
             connection.execute(scores.insert(), rows)
-    op.create_index("ix_tk_scores_value", "tk_scores", ["metric", "value"])
+    op.create_index("ix_tk_scores_value", "tk_scores", ["metric", "result", "value"])
     op.create_index("ix_tk_scores_results", "tk_scores", ["result", "run_id"])

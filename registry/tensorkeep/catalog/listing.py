@@ -9,16 +9,17 @@ import sqlalchemy as sa
 
 from tensorkeep import configs
 from tensorkeep.annotations import note_of, tags_of
-from tensorkeep.catalog import standings
+from tensorkeep.catalog import digests, standings
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import OUTSIDE_TRASH, status_of, within
-from tensorkeep.catalog.tables import checkpoints, runs, scores, series
+from tensorkeep.catalog.tables import checkpoints, runs, scores
+from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.records import RunInfo, moment
 from tensorkeep.refs import Ranking, Target
 from tensorkeep.search.conditions import Condition
 from tensorkeep.search.select import Outline, Search
 
-_r, _c, _s = runs.c, checkpoints.c, series.c
+_r, _c = runs.c, checkpoints.c
 _KEPT = sa.and_(~_c.trashed, _c.file.is_(None))
 _LATEST_STEP = (
     sa.select(_c.step)
@@ -29,19 +30,17 @@ _LATEST_STEP = (
 )
 _SIZE = _c.size - sa.case((_c.slimmed, _c.optimizer_size), else_=0)
 _SAVED = sa.select(_c.run_id, sa.func.count(), sa.func.sum(_SIZE)).where(_KEPT).group_by(_c.run_id)
-_LOGGED = sa.select(
-    _s.run_id, _s.metric, _s.last, _s.lowest, _s.highest, _s.segment_id, _s.last_step
-).order_by(_s.run_id, _s.metric)
 _RESULTS = (
     sa.select(scores.c.run_id, scores.c.metric, scores.c.value)
     .where(scores.c.result == sa.true())
     .order_by(scores.c.time)
 )
 _DETAILS = sa.select(
-    _r.id, _r.key, _r.created, _r.updated, _r.mlflow_run_id, _r.signature, _LATEST_STEP
+    _r.id, _r.key, _r.created, _r.updated, _r.mlflow_run_id, _r.signature, _r.digest, _LATEST_STEP
 )
 
 
+@without_cycle_collection()
 def find(
     tx: Tx, target: Target | None, where: Sequence[Condition] = (), sort: Ranking | None = None
 ) -> list[RunInfo]:
@@ -71,19 +70,16 @@ def _describe(tx: Tx, found: Sequence[tuple[Outline, float | None]]) -> list[Run
 
     details = {row[0]: row[1:] for row in among(_DETAILS, _r.id)}
     saved = {run_id: (count, int(size)) for run_id, count, size in among(_SAVED, _c.run_id)}
-    logged: dict[int, list[Any]] = defaultdict(list)
-    for row in among(_LOGGED, _s.run_id):
-        logged[row[0]].append(row)
+    fresh = digests.of(tx, (run_id for run_id, row in details.items() if row[-2] is None))
     results: dict[int, dict[str, float]] = defaultdict(dict)
     for run_id, metric, value in among(_RESULTS, scores.c.run_id):
         results[run_id][metric] = value
 
     def info(run: Outline, score: float | None) -> RunInfo:
-        key, created, updated, mlflow_run_id, signature, saved_step = details[run.id]
-        columns = [*zip(*logged[run.id], strict=True)] or [()] * 7
-        _, names, last, lowest, highest, segments, steps = columns
-        # The step is that of the newest segment: an earlier one may have gone further.
-        logged_step = max(zip(segments, steps, strict=True), default=(0, None))[1]
+        key, created, updated, mlflow_run_id, signature, stored, saved_step = details[run.id]
+        logged = fresh[run.id] if stored is None else digests.Digest.from_bytes(stored)
+        steps = [step for step in (logged.step, saved_step) if step is not None]
+        count, size = saved.get(run.id, (0, 0))
         return RunInfo(
             project=run.project,
             name=run.name,
@@ -91,12 +87,12 @@ def _describe(tx: Tx, found: Sequence[tuple[Outline, float | None]]) -> list[Run
             created=moment(created),
             updated=moment(updated),
             config=run.config,
-            last_step=max((x for x in (logged_step, saved_step) if x is not None), default=None),
-            metrics=dict(zip(names, map(float, last), strict=True)),
-            lowest=_finite(names, lowest),
-            highest=_finite(names, highest),
-            checkpoints=saved.get(run.id, (0, 0))[0],
-            size=saved.get(run.id, (0, 0))[1],
+            last_step=max(steps) if steps else None,
+            metrics=logged.last,
+            lowest=logged.lowest,
+            highest=logged.highest,
+            checkpoints=count,
+            size=size,
             mlflow_run_id=mlflow_run_id,
             signature=signature,
             tags=run.tags,
@@ -107,7 +103,3 @@ def _describe(tx: Tx, found: Sequence[tuple[Outline, float | None]]) -> list[Run
         )
 
     return [info(*each) for each in found]
-
-
-def _finite(names: Sequence[str], values: Sequence[float | None]) -> dict[str, float]:
-    return {name: x for name, x in zip(names, values, strict=True) if x is not None}

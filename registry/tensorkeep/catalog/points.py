@@ -27,13 +27,23 @@ def segment_ids(tx: Tx, run_id: int) -> set[int]:
 
 def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
     """Store chunks that a training has logged. Safe to repeat."""
-    if not tx.execute(runs.update().where(runs.c.id == run_id).values(updated=tx.now)):
-        raise GoneError
+    _unsettle(tx, run_id, updated=tx.now)
     _note_rewinds(tx, run_id, written)
-    store(tx, run_id, written)
+    _store(tx, run_id, written)
 
 
 def store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
+    """Store chunks that a copy has brought."""
+    _unsettle(tx, run_id)
+    _store(tx, run_id, written)
+
+
+def _unsettle(tx: Tx, run_id: int, **values: Any) -> None:
+    if not tx.execute(runs.update().where(runs.c.id == run_id).values(digest=None, **values)):
+        raise GoneError
+
+
+def _store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
     """Store chunks in order, each replacing a shorter form of itself."""
     insert = tx.upsert(chunks)
     grown = {

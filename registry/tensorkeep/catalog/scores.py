@@ -46,11 +46,17 @@ def release(tx: Tx, checkpoint_ids: Iterable[str]) -> None:
 
 def best(tx: Tx, target: Target, ranking: Ranking) -> str | None:
     """The id of the best checkpoint outside the trash. On a tie, that of the earlier."""
-    query = sa.select(_s.checkpoint_id).select_from(_LIVE)
-    query = query.where(_s.metric == ranking.metric, within(target), ~checkpoints.c.trashed)
-    order = _s.value if ranking.direction == "min" else _s.value.desc()
-    found: str | None = tx.scalar(query.order_by(order, checkpoints.c.generation).limit(1))
-    return found
+    lowest, generation = ranking.direction == "min", checkpoints.c.generation
+    query = sa.select(_s.value if lowest else -_s.value, generation, _s.checkpoint_id)
+    query = query.select_from(_LIVE).where(_s.metric == ranking.metric, ~checkpoints.c.trashed)
+    query = query.where(within(target)).order_by(
+        _s.value if lowest else _s.value.desc(), generation
+    )
+    # The index has results apart from the others, so each kind has a best.
+    found = [
+        row for kind in (True, False) for row in tx.rows(query.where(_s.result == kind).limit(1))
+    ]
+    return str(min(map(tuple, found))[2]) if found else None
 
 
 def names(tx: Tx, target: Target) -> list[str]:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import points
+from tensorkeep.catalog import digests, points
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import OUTSIDE_TRASH, where as runs_where, within
 from tensorkeep.catalog.tables import runs, scores, series
@@ -52,15 +52,18 @@ def _line(tx: Tx, run_id: int, metric: str) -> Standing:
 
 
 def unsettled(tx: Tx) -> list[int]:
-    """The runs, but for those that train, whose lines a ranking would have to work out itself."""
-    found = runs_where(tx, sa.exists().where(_s.run_id == runs.c.id, _UNSETTLED))
+    """The runs, but for those that train, whose metrics a listing would have to work out."""
+    tangled = sa.exists().where(_s.run_id == runs.c.id, _UNSETTLED)
+    found = runs_where(tx, runs.c.digest.is_(None) | tangled)
     return [run.id for run in found if run.status != "running"]
 
 
 def settle(tx: Tx, run_id: int) -> None:
-    """Work the run's lines out, and store each until the run logs that metric again."""
+    """Work out the run's digest and its lines, and store them until it logs again."""
     # Whoever logs takes this row first, so no point comes between the reading and the storing.
-    tx.execute(runs.update().where(runs.c.id == run_id).values(updated=runs.c.updated))
+    own = runs.update().where(runs.c.id == run_id)
+    tx.execute(own.values(digest=None))
+    tx.execute(own.values(digest=digests.of(tx, [run_id])[run_id].to_bytes()))
     for metric in tx.scalars(sa.select(_s.metric).where(_s.run_id == run_id, _UNSETTLED)):
         theirs = series.update().where(_s.run_id == run_id, _s.metric == metric)
         tx.execute(theirs.values(line=tuple(_line(tx, run_id, metric))))

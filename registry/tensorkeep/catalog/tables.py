@@ -27,7 +27,7 @@ class Typed(sa.TypeDecorator[Any]):
         return None if value is None else json.dumps(tree.encode(value), separators=(",", ":"))
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return None if value is None else tree.decode(json.loads(value))
+        return None if value is None else tree.loads(value)
 
 
 def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
@@ -87,6 +87,8 @@ runs = _table(
     sa.Column("removed_in", sa.BigInteger),
     # The generation of its record in the store, if it has one.
     sa.Column("recorded_in", sa.BigInteger),
+    # Its `Digest`, from its end until it logs again.
+    sa.Column("digest", sa.LargeBinary),
     sa.UniqueConstraint("project", "name", name="uq_tk_runs_name"),
 )
 
@@ -173,6 +175,11 @@ checkpoints = _table(
     sa.Column("parents", Typed),
     _required("plain", sa.Boolean, server_default=sa.false()),
     sa.Index("ix_tk_checkpoints_order", "run_id", "rank"),
+    # So that a listing need not read the rows, whose metrics make them long.
+    sa.Index(
+        "ix_tk_checkpoints_sizes",
+        *("run_id", "trashed", "file", "rank", "step", "size", "slimmed", "optimizer_size"),
+    ),
 )
 
 # Checkpoints' metrics once more, for ranking. A `result` is one that is not among the run's logged
@@ -185,7 +192,7 @@ scores = _table(
     _required("value", sa.Double),
     _required("time", sa.Double),
     _required("result", sa.Boolean),
-    sa.Index("ix_tk_scores_value", "metric", "value"),
+    sa.Index("ix_tk_scores_value", "metric", "result", "value"),
     sa.Index("ix_tk_scores_results", "result", "run_id"),
     sqlite_with_rowid=False,
 )

@@ -77,7 +77,7 @@ def to_yaml(config: Mapping[Any, Any]) -> str:
 
 def _leaves(config: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, Mapping) and value:
+        if type(value) not in (str, int, float) and isinstance(value, Mapping) and value:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

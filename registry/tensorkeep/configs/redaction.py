@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 HIDDEN = "***"
 
@@ -34,6 +35,8 @@ def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def redacted_text(text: str) -> str:
     """`text` without the passwords in its URLs or the values of pairs such as `token=…`."""
+    if "=" not in text and "://" not in text:
+        return text
     text = _URL_TOKEN.sub(rf"\1{HIDDEN}@", _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text))
     return _ASSIGNMENT.sub(
         lambda pair: f"{pair[1]}={HIDDEN}" if is_secret(pair[1], pair[2]) else pair[0], text
@@ -41,6 +44,8 @@ def redacted_text(text: str) -> str:
 
 
 def _redacted(value: Any) -> Any:
+    if type(value) in (int, float):
+        return value
     if isinstance(value, Mapping):
         return redacted(value)
     if isinstance(value, list | tuple | set):
@@ -49,13 +54,15 @@ def _redacted(value: Any) -> Any:
 
 
 def is_secret(key: str, value: Any) -> bool:
-    if value is None or isinstance(value, bool) or value == "":
+    kind = _kind(key)
+    if kind is None or value is None or isinstance(value, bool) or value == "":
         return False
+    return kind == "secret" or (isinstance(value, str | bytes) and value[:1] not in ("<", "["))
+
+
+@lru_cache(4096)  # The runs of a sweep have the same keys.
+def _kind(key: str) -> Literal["secret", "token"] | None:
     name = _WORD_BREAK.sub("_", key).lower().rstrip("_0123456789")
     if name.endswith("token"):
-        return (
-            isinstance(value, str | bytes)
-            and not _VOCABULARY.search(name)
-            and value[:1] not in ("<", "[")
-        )
-    return bool(_SECRET.search(name))
+        return None if _VOCABULARY.search(name) else "token"
+    return "secret" if _SECRET.search(name) else None

@@ -7,6 +7,7 @@ None, booleans, text, lists and ordinary numbers are themselves. Anything else i
 import base64
 import dataclasses
 import enum
+import json
 import math
 import sys
 from argparse import Namespace
@@ -239,3 +240,22 @@ def encode(value: Any) -> Node:
 
 def decode(node: Node) -> Any:
     return Decoder().decode(node)
+
+
+def _built(node: dict[str, Any]) -> Any:
+    if node["t"] == "tuple":
+        return tuple(node["items"])
+    if node["t"] != "dict" or "metadata" in node:
+        raise LookupError
+    return dict(zip(node["keys"], node["items"], strict=True))
+
+
+_PLAIN = json.JSONDecoder(object_hook=_built)
+
+
+def loads(text: str) -> Any:
+    """`decode` from JSON. Most values hold only dicts and tuples, which the parser builds itself."""
+    try:
+        return _PLAIN.decode(text)
+    except (LookupError, TypeError, ValueError):
+        return decode(json.loads(text))

@@ -199,7 +199,8 @@ class LocalRuns(Topic):
         if run.token:
             self.pruning.finish(run.token)
             self.repo.changed(change)
-        # A run that was asked to stop has little time, and `gc` settles it.
+        # Outside the gate, since it may read many points. A run that was asked to stop has little
+        # time, and is left to `gc`.
         if run.token and status != "interrupted":
             with suppress(UnavailableError), self.repo.write() as tx:
                 standings.settle(tx, run.id)

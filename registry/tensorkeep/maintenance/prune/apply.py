@@ -1,13 +1,12 @@
 """Applying policies. A plan is advice: the transaction that trashes plans again."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from tensorkeep.catalog import policies, runs, space, trash
 from tensorkeep.catalog.database import Tx
+from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance.gc import after_routine
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
@@ -77,21 +76,7 @@ def _with_bytes(repo: Repository, plan: Plan) -> Plan:
     return replace(plan, bytes_freed=repo.query(lambda tx: space.freed_by(tx, weights, optimizers)))
 
 
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Pause Python's cycle collector, which would search a large plan's objects over and over."""
-    # If another thread or the program has paused it, that one is to switch it on again.
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-
-
-@_without_cycle_collection()
+@without_cycle_collection()
 def explain(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
     """What `prune` would do. Without `ask`, it goes by MLflow's last stored answers."""
     check_fits(keep, target)
