@@ -44,6 +44,7 @@ Key = Annotated[
 ]
 Cell = str | int | Text | None
 T = TypeVar("T")
+_LEAST_CUT = 16
 
 # Names and values are the user's text, so nothing in them is read as markup.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -98,21 +99,29 @@ def print_json(value: Any) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """Print a table. A column whose title starts with `>` is aligned to the right."""
-    titles = [title.removeprefix(">") for title in columns]
+    """Print a table. A column whose title starts with `>` is aligned to the right.
+
+    The last ones may start with `~`. On a terminal they are cut or left out, to keep rows on a line.
+    """
+    titles = [title[1:] if title[0:1] in (">", "~") else title for title in columns]
     cells = [
         [c if isinstance(c, Text) else Text(printable("" if c is None else c)) for c in row]
         for row in rows
     ]
     if console.is_terminal and len(cells) <= 200:
         grid = Table(box=None, pad_edge=False, header_style="bold")
-        for column, title in zip(columns, titles, strict=True):
+        limits = _limits(columns, [titles, *([cell.plain for cell in row] for row in cells)])
+        for column, title, limit in zip(columns, titles, limits, strict=False):
             right = column.startswith(">")
             grid.add_column(
-                title, justify="right" if right else "left", no_wrap=right, overflow="fold"
+                title,
+                justify="right" if right else "left",
+                no_wrap=right or bool(limit),
+                overflow="ellipsis" if limit else "fold",
+                max_width=limit,
             )
         for row in cells:
-            grid.add_row(*row)
+            grid.add_row(*row[: len(limits)])
         console.print(grid)
         return
     # Not with rich: grep needs each row on one line, and rich takes seconds for thousands of rows.
@@ -126,6 +135,17 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
             for column, width, text in zip(columns, widths, line, strict=True)
         )
         sys.stdout.write("  ".join(padded).rstrip() + "\n")
+
+
+def _limits(columns: Sequence[str], lines: Sequence[Sequence[str]]) -> list[int | None]:
+    """For each column that is shown: None, or for one with `~` its share of the room left."""
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
+    whole = sum(not column.startswith("~") for column in columns)
+    room = console.width + 2 - sum(widths[:whole])
+    wanted = widths[whole:][: max(room // _LEAST_CUT, 0)]
+    while sum(wanted) > room:
+        wanted[wanted.index(max(wanted))] -= 1
+    return [*[None] * whole, *(width - 2 for width in wanted)]
 
 
 def listing(

@@ -3,6 +3,7 @@
 import csv
 import sys
 from collections.abc import Sequence
+from itertools import compress
 from typing import Annotated, Any
 
 import typer
@@ -55,31 +56,20 @@ def runs(
 
 
 def _print_table(found: Sequence[RunInfo], sort: str | None) -> None:
-    best = f">BEST {parse_ranking(sort).metric}" if sort else ""
-    optional = {
-        best: bool(sort),
-        "TAGS": any(r.tags for r in found),
-        "NOTE": any(r.note for r in found),
+    columns = {
+        "RUN": True,
+        f">BEST {sort and parse_ranking(sort).metric}": bool(sort),
+        **dict.fromkeys(["STATUS", ">STEP", ">SAVED", ">SIZE", ">UPDATED"], True),
+        "~METRICS": not sort,
+        "~TAGS": any(run.tags for run in found),
+        "~NOTE": any(run.note for run in found),
     }
-    titles = [
-        "RUN",
-        best,
-        "STATUS",
-        ">STEP",
-        ">SAVED",
-        ">SIZE",
-        ">UPDATED",
-        "METRICS",
-        "TAGS",
-        "NOTE",
-    ]
-    shown = [place for place, title in enumerate(titles) if optional.get(title, True)]
-    cells = map(_row, found)
-    output.table([titles[i] for i in shown], ([row[i] for i in shown] for row in cells))
+    rows = ([*compress(_row(run), columns.values())] for run in found)
+    output.table([*compress(columns, columns.values())], rows)
 
 
 def _row(run: RunInfo) -> list[output.Cell]:
-    note = " ".join((run.note or "").split())
+    results = {name: x for name, x in run.results.items() if name not in run.metrics}
     return [
         run.ref.removeprefix("default/"),
         None if run.score is None else f"{run.score:.5g}",
@@ -88,11 +78,9 @@ def _row(run: RunInfo) -> list[output.Cell]:
         run.checkpoints,
         format_size(run.size),
         output.ago(run.updated),
-        output.numbers(
-            run.metrics | {k: x for k, x in run.results.items() if k not in run.metrics}, 3
-        ),
+        output.numbers(run.metrics | results, 3),
         _tags(run).replace("\n", " "),
-        note if len(note) <= 40 else f"{note[:39]}…",
+        " ".join((run.note or "").split())[:200],
     ]
 
 

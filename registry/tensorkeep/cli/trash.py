@@ -11,7 +11,7 @@ from tensorkeep.cli import output
 from tensorkeep.cli.output import AnyTarget, Json, count, say
 from tensorkeep.errors import ConflictError, InvalidInputError, NotFoundError
 from tensorkeep.records import RunInfo, Trashed, TrashedRun
-from tensorkeep.refs import parse_target
+from tensorkeep.refs import is_model_uri, parse_target
 from tensorkeep.units import format_size
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ def rm(
     context: typer.Context,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="REF | RUN…", help="With --run: runs, or project/ for its runs."),
+        typer.Argument(
+            metavar="NAME", help="A reference; with --run, runs, or project/ for all its runs."
+        ),
     ] = None,
     whole: Annotated[bool, _flag("Remove whole runs.", "--run")] = False,
     where: output.Where = None,
@@ -53,6 +55,8 @@ def rm(
     name = removed.ref if "@id:" in names[0] else output.short_name(removed)
     shown = name if "@id:" in names[0] else removed
     say(f"{shown} is in the trash. To undo: tensorkeep undelete {shlex.quote(name)}")
+    if "@" not in names[0] and not is_model_uri(names[0]):
+        output.warn("That was the run's latest checkpoint. `rm --run` removes a whole run.", "dim")
 
 
 def _chosen(registry: "Registry", names: list[str], where: str | None) -> list[RunInfo]:
@@ -124,7 +128,7 @@ def undelete(
     context: typer.Context,
     names: Annotated[
         list[str],
-        typer.Argument(metavar="REF… | RUN…", help="Such as run@1200; with --run, runs."),
+        typer.Argument(metavar="NAME", help="Such as run@1200; with --run, runs."),
     ],
     whole: Annotated[bool, _flag("Take back whole runs.", "--run")] = False,
 ) -> None:
