@@ -24,6 +24,9 @@ RUN = "run"
 
 _MARKS = sa.select(marks.c.checkpoint_id, marks.c.generation, marks.c.event)
 _IS_MARKER = marks.c.event.startswith(SAVED)
+# A run's record is written before its checkpoints go to the trash, and after they have left it.
+# Whichever a kill leaves in the store, a rebuild then finds the whole run on one side.
+_TURN = sa.case((marks.c.event == RETURNED, 0), (marks.c.event == RUN, 1), (_IS_MARKER, 3), else_=2)
 _OWED = sa.select(marks.c.checkpoint_id, marks.c.manifest).where(
     marks.c.written == sa.false(), marks.c.manifest.is_not(None)
 )
@@ -56,7 +59,7 @@ def owed_manifests(tx: Tx) -> dict[str, bytes]:
 
 def unwritten(tx: Tx) -> list[Mark]:
     """In the order to write them: a checkpoint that arrives slimmed or pinned has several."""
-    query = _MARKS.where(marks.c.written == sa.false()).order_by(marks.c.generation, _IS_MARKER)
+    query = _MARKS.where(marks.c.written == sa.false()).order_by(marks.c.generation, _TURN)
     return [Mark(*row) for row in tx.rows(query)]
 
 
