@@ -18,7 +18,7 @@ def fold(repo: Repository, loose: Collection[layout.Mark]) -> None:
             return
         repo.check_vouched()
         for name, _ in list(repo.store.list(layout.TOMBSTONES)):
-            if name.endswith(".partial"):
+            if tombstones.is_unfinished(name):
                 repo.store.delete(name)
         if loose:
             tombstones.add(repo.store, (mark.checkpoint for mark in loose))

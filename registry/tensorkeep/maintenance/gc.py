@@ -12,6 +12,7 @@ from tensorkeep.catalog import (
     marks,
     run_trash,
     runs,
+    schema,
     standings,
     trash,
 )
@@ -142,14 +143,15 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
         blobs.drop_unreachable(tx, None)
         return blobs.condemn_empty(tx, None)
 
+    published = repo.query(schema.header).generation  # By the end of the next change.
     packs = repo.changed(drop_the_rest)
     wasteful = (pack for pack in packs if _mostly_dead(pack) or (empty_trash and pack.dead))
     repacked, rewritten = rewrite(repo, wasteful)
     listed = [name for name, _ in repo.store.list("")]
-    freed += debris.delete(repo, _superseded_marks(repo, listed))
+    freed += debris.delete(repo, _superseded_marks(repo, listed, published))
     freed += debris.delete(repo, _superseded_manifests(repo, listed))
     loose = {m for m in map(layout.parse_mark, listed) if m and m.event == marks.FREED}
-    if loose or any(n.startswith(layout.TOMBSTONES) and n.endswith(".partial") for n in listed):
+    if loose or any(map(tombstones.is_unfinished, listed)):
         freed += sum(tombstones.lists(repo.store).values())
         folding.fold(repo, loose)
         freed -= sum(tombstones.lists(repo.store).values())
@@ -159,28 +161,27 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     return GcReport(max(freed + rewritten, 0), *counts, _unknown(repo, listed), freed_runs)
 
 
-def _superseded_marks(repo: Repository, listed: Sequence[str]) -> list[str]:
+def _superseded_marks(repo: Repository, listed: Sequence[str], published: int) -> list[str]:
     """The marks of what was freed, and runs' earlier records. A slow process may write one late.
 
-    A killed one may also leave a record unfinished.
+    A killed one may also leave a record unfinished. Those up to the generation `published` are
+    stored by now, or replaced.
     """
     found = {name: mark for name in listed if (mark := layout.parse_mark(name))}
     freed = tombstones.read_all(repo.store)[0]
     freed.update(mark.checkpoint for mark in found.values() if mark.event == marks.FREED)
     latest = {m.checkpoint: m.generation for m in sorted(found.values()) if m.event == marks.RUN}
-    unfinished = {
-        n: layout.parse_mark(n.rsplit(".", 2)[0]) for n in listed if n.endswith(".partial")
-    }
-    return [
+    unfinished = [n for n in listed if (m := _unfinished_record(n)) and m.generation <= published]
+    return unfinished + [
         name
-        for name, mark in (found | unfinished).items()
-        if mark
-        and mark.event != marks.FREED
-        and (
-            mark.checkpoint in freed
-            or mark.generation < latest.get(mark.checkpoint, 0) + (name in unfinished)
-        )
+        for name, mark in found.items()
+        if mark.event != marks.FREED
+        and (mark.checkpoint in freed or mark.generation < latest.get(mark.checkpoint, 0))
     ]
+
+
+def _unfinished_record(name: str) -> layout.Mark | None:
+    return layout.parse_mark(name.rsplit(".", 2)[0]) if name.endswith(".partial") else None
 
 
 def _superseded_manifests(repo: Repository, listed: Iterable[str]) -> list[str]:
@@ -220,6 +221,7 @@ def _unknown(repo: Repository, listed: Iterable[str]) -> list[str]:
         and layout.job_of(name) not in owners
         and layout.parse_mark(name) is None
         and layout.generation_of(name) is None
-        and not tombstones.is_list(name)
+        and _unfinished_record(name) is None
+        and not (tombstones.is_list(name) or tombstones.is_unfinished(name))
         and repo.store.size(name) is not None
     )

@@ -115,19 +115,31 @@ class Repository:
     def publish(self) -> None:
         """Write the catalog's generation to the store as its head, and the marks that it lacks."""
         with self._published.locks.setdefault(os.getpid(), threading.Lock()):
-            header, owed, manifests = self.query(
-                lambda tx: (schema.header(tx), marks.unwritten(tx), marks.owed_manifests(tx))
-            )
-            # The head first: a backup that knows nothing of these marks must already be refused.
-            if header.generation not in (before := heads(self.store)):
-                self.store.put(layout.head(header.generation), b"")
-            for mark in owed:
+            while not self._publish():
+                pass
+
+    def _publish(self) -> bool:
+        """False if it must start again, since a later change has replaced one of the marks."""
+        header, owed, manifests = self.query(
+            lambda tx: (schema.header(tx), marks.unwritten(tx), marks.owed_manifests(tx))
+        )
+        # The head first: a backup that knows nothing of these marks must already be refused.
+        if header.generation not in (before := heads(self.store)):
+            self.store.put(layout.head(header.generation), b"")
+        for mark in owed:
+            try:
                 if mark not in self._published.marks:
                     self.put_mark(self.store, mark, manifests.pop(mark.checkpoint, None))
-            self._published.marks = frozenset(owed)
-            for generation in before:
-                if generation < header.generation:
-                    self.store.delete(layout.head(generation))
+            except UnavailableError:
+                # `gc` deletes the unfinished file of a record that is out of date.
+                if mark in self.query(marks.unwritten):
+                    raise
+                return False
+        self._published.marks = frozenset(owed)
+        for generation in before:
+            if generation < header.generation:
+                self.store.delete(layout.head(generation))
+        return True
 
     @staticmethod
     def put_mark(store: Store, mark: layout.Mark, owed: bytes | None) -> None:

@@ -29,6 +29,10 @@ def is_list(name: str) -> bool:
     return name.startswith(layout.TOMBSTONES) and name.endswith(".txt")
 
 
+def is_unfinished(name: str) -> bool:
+    return name.startswith(layout.TOMBSTONES) and name.endswith(".partial")
+
+
 def _read(store: Store, name: str) -> list[str]:
     if _name(data := store.get(name)) != name:
         raise CorruptError(f"{name} fails its checksum")
