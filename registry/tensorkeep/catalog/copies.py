@@ -43,7 +43,8 @@ from tensorkeep.store.manifest import Manifest
 def merge_run(tx: Tx, name: Target, copy: PortableRun, source: str, related: bool) -> None:
     """Create the run or bring it up to date. It counts as running until `end_run`."""
     found = runs.named(tx, name)
-    if not found and inventory.locate(tx, name, [each.key for each in copy.attempts]).name:
+    known_as = inventory.locate(tx, name, [each.key for each in copy.attempts]).name
+    if known_as not in (None, str(name)):
         raise NotFoundError(f"{name} has another name in the target now. Copy it again.")
     run = runs.check_writable(found or runs.create(tx, name, copy.config, copy.created))
     own = inventory.attempts(tx, run.id)
@@ -98,8 +99,7 @@ def _new_attempts(
         return theirs[1:]
     raise ConflictError(
         f"The target has a run {run.target} that is unrelated to the one in {source}, so nothing "
-        "of it was copied. Copy it to another registry, or export its checkpoints and import them "
-        "under another name."
+        "of it was copied. Rename one of the two, or copy it to another registry."
     )
 
 

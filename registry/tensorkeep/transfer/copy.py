@@ -15,7 +15,7 @@ from tensorkeep.refs import Target, is_model_uri, parse_target
 from tensorkeep.settings import lifetime
 from tensorkeep.tasks import check_abandoned
 from tensorkeep.training.open_runs import await_saves, await_saves_for, flush_metrics
-from tensorkeep.transfer.run_copy import Route, RunCopy
+from tensorkeep.transfer.run_copy import Route, RunCopy, by_name
 from tensorkeep.transfer.tally import Tally
 
 log = logging.getLogger("tensorkeep")
@@ -77,7 +77,7 @@ class _Copy:
 
     def find(self) -> list[RunInfo]:
         runs, target = self._route.source.runs, self._target
-        found = runs.find(self._followed.look() if self._followed else target)
+        found = by_name(self._followed, runs.find) if self._followed else runs.find(target)
         if target and not found:
             runs.check_project(target.project)
         if target and target.run and not self._followed:

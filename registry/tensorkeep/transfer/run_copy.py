@@ -1,8 +1,11 @@
 """Bringing one run up to date in another registry."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from tensorkeep.backend.interface import Backend
 from tensorkeep.backend.names import Followed
@@ -26,6 +29,8 @@ from tensorkeep.tasks import check_abandoned
 from tensorkeep.transfer.checkpoint_copy import GoneError, copy_checkpoint
 from tensorkeep.transfer.tally import Tally
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Route:
@@ -44,6 +49,20 @@ class Route:
         self.tally.failures[what] = error
         if self.watch:
             self.tally.warn(str(error))
+
+
+def by_name(run: Followed, ask: Callable[[Target], T]) -> T:
+    """Ask about a run by its name; and again if it was renamed, since another may have answered."""
+    while True:
+        name = run.name
+        try:
+            answer = ask(name)
+        except NotFoundError:
+            if run.look() == name:
+                raise
+        else:
+            if run.look() == name:
+                return answer
 
 
 class RunCopy:
@@ -77,20 +96,34 @@ class RunCopy:
     def update(self, expected: int) -> None:
         """`expected` is what the tally's total has counted for the run so far."""
         while True:
-            names = self._own.name, self._run
+            ours = by_name(self._own, self._source.inventory)
+            if _fingerprint(ours) == self._copied or not self._locate(ours):
+                return
             try:
-                return self._update(expected)
-            except NotFoundError:
-                self._locate(self._source.inventory(self._own.look()))
-                if names == (self._own.name, self._run):
+                self._update(ours, expected)
+                if not self._renamed_there(ours):
+                    break
+            except (InvalidInputError, NotFoundError):
+                if not self._renamed_there(ours):
                     raise
+            # Some requests may have reached a run that took over the name, which ignored them.
+            self._results, self._spared, self._open = {}, None, None
+        self._copied = _fingerprint(ours)
+        self._tally.runs.add(self._run)
+
+    def _whereabouts(self, ours: Inventory) -> Whereabouts:
+        ids = [each.id for each in ours.checkpoints if not each.trashed][-1000:]
+        with suppress(NotFoundError):  # The target is yet to be created.
+            return self._to.locate(self._own.name, [each.key for each in ours.run.attempts] + ids)
+        return Whereabouts()
+
+    def _renamed_there(self, ours: Inventory) -> bool:
+        return self._whereabouts(ours).name not in (None, str(self._run))
 
     def _locate(self, ours: Inventory) -> bool:
         """Find its name in the target. False if it was removed there, and has nothing new."""
         ids = [each.id for each in ours.checkpoints if not each.trashed]
-        own, found = self._own.name, Whereabouts()
-        with suppress(NotFoundError):  # The target is yet to be created.
-            found = self._to.locate(own, [each.key for each in ours.run.attempts] + ids[-1000:])
+        own, found = self._own.name, self._whereabouts(ours)
         with self._sending:
             self._run = parse_run(found.name) if found.name else own
         if found.removed:
@@ -103,12 +136,12 @@ class RunCopy:
             self._tally.warn(f"{own} is called {self._run} in the target, and keeps that name.")
         return True
 
-    def _update(self, expected: int) -> None:
-        ours = self._source.inventory(self._own.look() if self._copied else self._own.name)
-        if _fingerprint(ours) == self._copied or not self._locate(ours):
-            return
+    def _update(self, ours: Inventory, expected: int) -> None:
         self._introduce(ours)
         theirs = self._to.inventory(self._run)
+        attempts = [{each.key for each in side.run.attempts} for side in (ours, theirs)]
+        if not set.intersection(*attempts) and self._renamed_there(ours):
+            return
         self._send_points(ours, theirs)
         missing = self._missing(ours, theirs)
         self._tally.advance(total=sum(each.size for each in missing) - expected)
@@ -119,8 +152,6 @@ class RunCopy:
             with self._sending:
                 self._to.end_run(self._run, ours.run)
                 self._open = None
-        self._copied = _fingerprint(ours)
-        self._tally.runs.add(self._run)
 
     def _send_run(self, record: PortableRun) -> None:
         self._to.receive_run(self._run, record, self._route.source.label, self._related)
@@ -163,8 +194,8 @@ class RunCopy:
                 count += extent.points - points
         for start in range(0, len(names), MAX_CHUNKS):
             check_abandoned()
-            chunks = self._source.chunks(self._own.name, names[start : start + MAX_CHUNKS])
-            self._to.receive_chunks(self._run, chunks)
+            read = partial(self._source.chunks, names=names[start : start + MAX_CHUNKS])
+            self._to.receive_chunks(self._run, by_name(self._own, read))
         self._tally.points += count
 
     def _missing(self, ours: Inventory, theirs: Inventory) -> list[PortableCheckpoint]:
