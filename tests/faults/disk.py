@@ -74,6 +74,20 @@ def everything(registry):
     return [each for run in registry.runs() for each in registry.checkpoints(run)]
 
 
+def picture(registry):
+    """By name, what a rebuild must keep of each run; of one in the trash, only its contents."""
+    trash = [item.checkpoint for item in registry.trash()]
+
+    def trashed(run):
+        return sorted(c.id for c in trash if (c.project, c.run) == (run.project, run.name))
+
+    found = {run.ref: ("removed", run.checkpoints, trashed(run)) for run in registry.trashed_runs()}
+    for run in registry.runs():
+        held = [each.id for each in (*registry.checkpoints(run), *registry.attachments(run))]
+        found[run.ref] = run.tags, run.note, held, trashed(run)
+    return found
+
+
 def assert_all_whole(registry):
     found = everything(registry)
     for checkpoint in found:
@@ -85,6 +99,7 @@ def assert_gc_leaves_no_debris(registry):
     """Afterwards the store has one copy of what the checkpoints need, and nothing else."""
     assert registry.gc(empty_trash=True).unknown == []
     found, store = everything(registry), repo_of(registry).store
+    found += [registry.get(each.ref) for each in registry.attachments()]
     assert names(registry, "manifests/") == sorted(layout.manifest(each.id) for each in found)
     held = [blob for name in names(registry, "packs/") for blob in read_index(store, name).blobs]
     needed = {
@@ -95,7 +110,10 @@ def assert_gc_leaves_no_debris(registry):
     }
     needed |= {blob.base for blob in held if blob.base and blob.id in needed}
     assert sorted(blob.id for blob in held) == sorted(needed)
-    assert marked(registry, lambda event: event != "freed") == {each.id for each in found}
+    assert marked(registry, lambda event: event not in ("freed", "run")) == {c.id for c in found}
+    marks = [layout.parse_mark(name) for name in names(registry, "marks/")]
+    records = sorted(mark.checkpoint for mark in marks if mark.event == "run")
+    assert records == sorted({run.id for run in registry.runs()}.intersection(records))
 
 
 def marked(registry, wanted=lambda event: event.startswith("saved")):
@@ -131,6 +149,11 @@ class Backup:
                 tx.execute(table.delete())
             for table, rows in self._rows.items():
                 tx.many(table.insert(), rows)
+                if rows and not tx.sqlite and table.autoincrement_column is not None:
+                    # A catalog that was made anew since the backup counts its ids from 1.
+                    column = table.autoincrement_column
+                    serial = sa.func.pg_get_serial_sequence(table.name, column.name)
+                    tx.scalar(sa.select(sa.func.setval(serial, sa.func.max(column))))
 
     def restore_store(self):
         if self._s3:

@@ -4,7 +4,6 @@ import itertools
 import random
 import signal
 import time
-from functools import partial
 
 import pytest
 
@@ -14,7 +13,8 @@ from tensorkeep.catalog import runs
 from tensorkeep.maintenance.prune import apply as pruning
 from tensorkeep.refs import parse_run
 from tests.faults import disk
-from tests.faults.processes import STRESS, Child, die_at
+from tests.faults.kills import KILLS, interrupted
+from tests.faults.processes import STRESS, Child
 from tests.faults.sites import DIRECT, SERVED, at
 from tests.faults.states import noise, state, steps, train
 from tests.support import repo_of
@@ -113,36 +113,10 @@ def before_inflate(registry):
     return {0, 2}, set()
 
 
-def interrupted(registry, say, work, step):
-    """The countdown starts when the work says that it is ready."""
-    work(registry, lambda message: die_at(step) if message == "ready" else say(message))
-
-
 def whole_steps(registry):
     found = [each.step for each in disk.assert_all_whole(registry)]
     assert len(set(found)) == len(found), "a save counted twice"
     return set(found)
-
-
-def kill_the_client(site, work, step):
-    """Returns whether it died, and the steps of the saves that were acknowledged."""
-    with site.serving(), Child(site.client, interrupted, work, step) as child:
-        return child.wait(), child.heard
-
-
-def kill_the_server(site, work, step, number=signal.SIGKILL):
-    """The work must succeed, since the server is back at once."""
-    server, heard = site.servers[0], []
-
-    def say(message):
-        if message != "ready":
-            assert site.registry.get(f"a@{message}").id in disk.marked(site.registry)
-            heard.append(message)
-
-    before = server.restarts
-    with site.serving((step, number)):
-        work(site.client, say)
-    return server.restarts > before, heard
 
 
 OPERATIONS = {
@@ -156,11 +130,6 @@ OPERATIONS = {
 }
 """What to prepare, what to kill, and how many steps that has at least in a folder."""
 OVER_HTTP = {"resume": (before_resume, resume, 20), "prune": OPERATIONS["prune"]}
-KILLS = {
-    "client": kill_the_client,
-    "server": kill_the_server,
-    "sigterm": partial(kill_the_server, number=signal.SIGTERM),
-}
 
 EVERY_STEP = [
     *itertools.product(DIRECT, OPERATIONS, ["client"], [0], [1]),
