@@ -174,7 +174,7 @@ def test_a_kill_leaves_a_run_as_it_was_or_as_it_was_to_be(
         assert {name: each[:3] for name, each in disk.picture(registry).items()} == left
         assert_no_rows_but_of(registry, len(left))
 
-    for kills, step in enumerate(itertools.count(first, stride)):
+    for step in itertools.count(first, stride):
         backup.restore()
         killed, _ = KILLS[victim](site, work, step)
         done, left = victim == "server" or not killed, disk.Backup(registry, tmp_path / str(step))
@@ -186,5 +186,5 @@ def test_a_kill_leaves_a_run_as_it_was_or_as_it_was_to_be(
             check(done)
         if not killed:
             break
-    assert kills
-    tally(kills=kills)
+    assert step > first
+    tally(kills=(step - first) // stride)

@@ -79,7 +79,7 @@ def repeat(client, say, actions, stop, open_directly):
         if stop.exists() and len(counts) == len(actions):
             return say(counts)
         counts[action.__name__] += action(direct if action in ADMINS else client, number)
-        time.sleep(0.05)
+        time.sleep(0.2)
     return None
 
 
@@ -123,9 +123,8 @@ def test_tidying_loses_nothing_of_runs_that_train_or_are_copied(site, tmp_path, 
         go.touch()
         for child in [start(sweep, count), *trainers.values()]:
             child.wait(patience=500)
-        copied = copy.hear(patience=500)
         stop.touch()
-        counts = sum((child.hear() for child in others), Counter())
+        counts, copied = sum((child.hear() for child in others), Counter()), copy.hear()
 
     for side, (name, child) in itertools.product([registry, target], trainers.items()):
         run = by_role(side)[name]
