@@ -102,6 +102,8 @@ class PortableCheckpoint:
     trashed: bool
     registered: bool
     """Whether it is a model version in MLflow, which no copy keeps."""
+    attempt: str | None = None
+    """The key of an attempt of the run that it is for. Another run may take that one's name."""
 
 
 @dataclass(frozen=True)

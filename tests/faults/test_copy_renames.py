@@ -60,8 +60,6 @@ def copy_with(source, target, change, moment):
 @pytest.mark.parametrize("side", ["source", "target"])
 @pytest.mark.parametrize("change", [rename, reuse, swap] if STRESS > 1 else [swap])
 def test_each_run_arrives_whole_and_in_its_own_place(registry, tmp_path, side, change, tally):
-    if side == "target" and change is not rename:
-        pytest.xfail("a checkpoint goes to whichever run has the name when it is committed")
     sides = {"source": registry, "target": tk.Registry(tmp_path / "target", mlflow=False)}
     for step in (0, 1):
         for name in "ab":

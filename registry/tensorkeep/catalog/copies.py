@@ -170,6 +170,8 @@ def merge_chunks(tx: Tx, run: RunRow, chunks: Sequence[PortableChunk]) -> None:
 
 def add_checkpoint(tx: Tx, run: RunRow, copy: PortableCheckpoint, manifest: Manifest) -> None:
     """Commit a manifest whose blobs have rows: all of them, but for the optimizer's if slimmed."""
+    if copy.attempt and all(each.key != copy.attempt for each in inventory.attempts(tx, run.id)):
+        raise NotFoundError(f"{run.target} is another run in the target now. Copy it again.")
     slimmed = copy.slimmed and any(blob.optimizer for blob in manifest.blobs)
     logged = manifest.label.origin is None and bool(points.segment_ids(tx, run.id))
     checkpoints.insert(tx, manifest, run.id, copy.rank, tx.advance(), logged=logged)

@@ -45,7 +45,9 @@ _BY_NAME = _BRIEF.where(
     runs.c.project == sa.bindparam("project"), runs.c.name == sa.bindparam("name")
 )
 _BY_ID = _BRIEF.where(runs.c.id == sa.bindparam("id"))
-_RUNNING_ELSEWHERE = _BRIEF.where(runs.c.status == "running", runs.c.host != sa.bindparam("host"))
+_RUNNING_ELSEWHERE = _BRIEF.add_columns(runs.c.host).where(
+    runs.c.status == "running", runs.c.host != sa.bindparam("host")
+)
 OUTSIDE_TRASH = runs.c.removed.is_(None)
 
 

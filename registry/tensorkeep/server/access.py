@@ -67,8 +67,8 @@ class Access:
             row = None if run_id is None else runs.by_id(tx, run_id)
             if row is None or self.token.project not in (None, row.project):
                 raise NotFoundError(
-                    f"The server does not know this start of {named}; its catalog may have been "
-                    "replaced. Start the run again, with resume=True."
+                    f"The server does not know this start of {named}; the run was removed for "
+                    "good, or the catalog replaced. Start the run again, with resume=True."
                 )
             return row
 

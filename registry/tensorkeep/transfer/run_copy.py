@@ -239,7 +239,8 @@ class RunCopy:
         base = None
         for each in ours.checkpoints:
             if each.id in wanted:
-                self._send_checkpoint(each, None if each.is_attachment else base)
+                addressed = replace(each, attempt=theirs.run.attempts[-1].key)
+                self._send_checkpoint(addressed, None if each.is_attachment else base)
             if not each.is_attachment and (each.id in there or each.id in self._tally.copied):
                 base = each.id
 
