@@ -43,7 +43,8 @@ from tensorkeep.store.manifest import Manifest
 def merge_run(tx: Tx, name: Target, copy: PortableRun, source: str, related: bool) -> None:
     """Create the run or bring it up to date. It counts as running until `end_run`."""
     found = runs.named(tx, name)
-    if not found and inventory.locate(tx, name, [each.key for each in copy.attempts]).name:
+    known_as = inventory.locate(tx, name, [each.key for each in copy.attempts]).name
+    if known_as not in (None, str(name)):
         raise NotFoundError(f"{name} has another name in the target now. Copy it again.")
     run = runs.check_writable(found or runs.create(tx, name, copy.config, copy.created))
     own = inventory.attempts(tx, run.id)
@@ -98,8 +99,7 @@ def _new_attempts(
         return theirs[1:]
     raise ConflictError(
         f"The target has a run {run.target} that is unrelated to the one in {source}, so nothing "
-        "of it was copied. Copy it to another registry, or export its checkpoints and import them "
-        "under another name."
+        "of it was copied. Rename one of the two, or copy it to another registry."
     )
 
 
@@ -170,6 +170,8 @@ def merge_chunks(tx: Tx, run: RunRow, chunks: Sequence[PortableChunk]) -> None:
 
 def add_checkpoint(tx: Tx, run: RunRow, copy: PortableCheckpoint, manifest: Manifest) -> None:
     """Commit a manifest whose blobs have rows: all of them, but for the optimizer's if slimmed."""
+    if copy.attempt and all(each.key != copy.attempt for each in inventory.attempts(tx, run.id)):
+        raise NotFoundError(f"{run.target} is another run in the target now. Copy it again.")
     slimmed = copy.slimmed and any(blob.optimizer for blob in manifest.blobs)
     logged = manifest.label.origin is None and bool(points.segment_ids(tx, run.id))
     checkpoints.insert(tx, manifest, run.id, copy.rank, tx.advance(), logged=logged)
