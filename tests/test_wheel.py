@@ -12,6 +12,7 @@ import pytest
 
 import tensorkeep as tk
 from tests.dashboard.browser import chromium, dashboard
+from tests.states import saved
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -64,26 +65,38 @@ def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{installed}{os.pathsep}{os.environ['PATH']}")
+    registry = tk.Registry("registry")
+    # The worst of its project, so a `best_runs` there would take its checkpoint.
+    saved(tk.Registry("registry", mlflow=False), {}, "digits/mine", metrics={"val_loss": 9.0})
     for version in (1, 2):
         printed = run("tensorkeep", "--url", "registry", "demo")
-        assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) > 95
-        assert "resumed from step 190" in printed
+        compared = re.findall(r"^(?:best single|average of).* ([\d.]+) +([\d.]+)%$", printed, re.M)
+        assert [float(accuracy) > 95 for _, accuracy in compared] == [True, True]
+        champion = registry.get("models:/digits@champion")
+        assert champion.project == f"digits_{version}"
+        assert f"{champion.metrics['val_loss']:.4f}" == min(loss for loss, _ in compared)
+        assert "resumed from step 114" in printed
+        assert re.findall(r"run ranks (\d) of 4 by val_loss", printed) == ["3", "4"]
         assert f"(version {version})" in printed
         assert printed.endswith(f"tensorkeep --url {tmp_path}/registry ui\n")
 
-    registry = tk.Registry("registry")
     runs = json.loads(run("tensorkeep", "--url", "registry", "runs", "--json"))
-    assert [each["status"] for each in runs] == ["finished"] * 6
+    assert [each["status"] for each in runs] == ["finished"] * 13
+    assert registry.get("digits/mine")
     client = MlflowClient(registry.mlflow_uri)
-    for each in runs:
-        mirrored = client.get_run(each["mlflow_run_id"]).data
-        assert mirrored.params["model.hidden"] == "256"
-        assert mirrored.metrics["val_loss"] == each["metrics"]["val_loss"]
-        for checkpoint in registry.checkpoints(each["ref"]):
-            assert "module.head.1.weight" in registry.load(checkpoint)["model"]
+    for project in ("digits_1", "digits_2"):
+        sweep = registry.runs(project, where="tags.stage=sweep", sort="val_loss:min")
+        assert [each.checkpoints > 0 for each in sweep] == [True, True, False, False]
+        last = registry.checkpoints(sweep[0])[-3:]
+        assert registry.get(f"{project}/average").parents == tuple(each.ref for each in last)
+        assert "module.head.1.weight" in registry.load(last[0])["model"]
+        for each in sweep:
+            mirrored = client.get_run(each.mlflow_run_id).data
+            assert mirrored.params["model.hidden"] == "256"
+            assert mirrored.metrics["val_loss"] == each.metrics["val_loss"]
 
     monkeypatch.setattr(sys, "executable", str(installed / "python"))
     with dashboard(tmp_path) as server, chromium() as browser:
         page = browser.new_page()
-        page.goto(f"{server.address}/run?run=digits/wide")
+        page.goto(f"{server.address}/run?run=digits_1/lr-0.003")
         expect(page.get_by_text("val_accuracy").first).to_be_visible(timeout=60_000)

@@ -25,21 +25,27 @@ TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "n
 TYPES |= {bool: "boolean", type(None): "null"}
 # The paths whose keys are the user's, which become `*`; and those whose whole content is.
 USERS_KEYS = re.compile(
-    r"(\.(metrics|lowest|highest|versions|labels)|diff .*config"
+    r"(\.(metrics|results|tags|annotations|lowest|highest|versions|labels)|diff .*config"
     r"|(bases|policies|policy show) \S+ \$)$"
 )
 USERS_VALUES = re.compile(
     r"(\.(attributes|tree|label\.\w+|config\.\*\[])|^(?!.* diff ).*\.config)$"
     r"|copies/inventory .*\.(policy|signature|environment|details)$"
 )
+# Only a ranking gives a run a score, and an imported checkpoint has no parents.
+NEVER_SET = re.compile(
+    r"(GET /v1/runs|tensorkeep (annotate|rename)) .*\.score$|.* import .*parents$"
+)
 SIGNATURE = tk.Signature(shape=(1, 3, 2, 2), mean=[1, 2, 3], output="y", labels=["a"])
 RULES = {"last": 1, "best": ["a:min", "b:max"], "top": 2, "every": 9, "within": "1d", "daily": 1}
 RULES |= {"weekly": 1, "optimizer_last": 1, "idle": "9d", "max_bytes": "1GB"}
+RULES |= {"best_runs": 9, "samples_last": 1}
 # These give records whose every field is pinned by the route that reads them.
 KNOWN_RECORDS = {
     f"POST /v1/{name}" for name in ("checkpoints", "trash", "undelete", "prune", "versions")
 }
 KNOWN_RECORDS |= {"PUT /v1/pins", "GET /v1/undelete", "GET /v1/imports", "POST /v1/imports"}
+KNOWN_RECORDS |= {"PATCH /v1/runs", "POST /v1/runs/rename", "POST /v1/undelete/runs"}
 CLIENTS_READS = ("GET /v1/registry", "GET /v1/undelete")
 CLIENTS_READS += ("GET /v1/copies/terms", "GET /v1/copies/inventory")
 
@@ -53,6 +59,9 @@ def build():
 
 
 def fields(path, value):
+    if NEVER_SET.match(path):
+        yield f"{path} = {json.dumps(value)}"
+        return
     yield f"{path}: {TYPES[type(value)]}"
     if USERS_VALUES.search(path):
         return
@@ -132,6 +141,7 @@ class Replies:
     def collect(self):
         self._populate()
         self._evaluate()
+        self._tidy()
         self._look()
         self._download()
         self._refuse()
@@ -165,20 +175,28 @@ class Replies:
             layout[:] = h5py.VirtualSource("gone.h5", "x", (4,))
             file.create_virtual_dataset("virtual", layout)
 
+        # What is restored from it has a parent, so that each reply shows one.
+        base = saved(registry, cut_at(1), "base")
         metrics = {"loss": 0.5, "odd": math.nan}
         for steps in ([0, 1], [2, 3]):
             with registry.start_run(
                 "r", config={"from": steps[0]}, signature=SIGNATURE, resume=True
             ) as run:
-                run.restore({"model": build()})
+                if not run.restore({"model": build()}):
+                    run.restore(build(), base)
                 for step in steps:
                     state = {"model": cut_at(step + 1), "optimizer": optimizer(step)}
                     run.save(state, step=step, metrics=metrics)
                 run.attach_samples("data.h5", step=steps[0] or None)
+                for step in steps:
+                    run.log_samples("val", {"label": [1]}, step=step)
         registry.remove("r@0")
-        registry.set_policy("r", tk.Keep(last=2, optimizer_last=1))
+        registry.remove_attachment(registry.attachments("r")[-1])
+        registry.set_policy("r", tk.Keep(last=2, optimizer_last=1, samples_last=1))
         registry.start_run("empty").close()
-        saved(registry, cut_at(5), "p/scored")
+        with registry.start_run("p/scored") as run:
+            run.restore(build(), base)
+            run.save(cut_at(5), step=0)
         saved(registry, {"bias": torch.ones(3), "more": torch.ones(1)}, "p/scored", step=1)
         registry.set_policy("p/", tk.Keep(**RULES))
 
@@ -198,6 +216,27 @@ class Replies:
             self.ask("PATCH /v1/holds/{hold}", hold=hold)
             self.ask("DELETE /v1/holds/{hold}", hold=hold)
 
+    def _tidy(self):
+        manager = bearer(self.server.token("manage"))
+        self.run("average", "r@2", "r@3", "--run", "mean")
+        self.ask("POST /v1/runs/rename", {"run": "mean", "name": "soup"}, headers=manager)
+        for route in ("POST /v1/trash/runs", "POST /v1/undelete/runs", "POST /v1/trash/runs"):
+            self.ask(route, {"run": "soup"}, headers=manager)
+        self.ask("GET /v1/trash/runs")
+        self.run("trash --run")
+        annotation = {"run": "r", "tags": {"stage": "a"}, "note": "b"}
+        self.ask("PATCH /v1/runs", annotation, headers=manager)
+        self.ask("GET /v1/runs/name", id=self.registry.run("r").id)
+        self.ask("GET /v1/project", name="p")
+        self._describe_runs()
+
+    def _describe_runs(self):
+        for name in ("r", "empty"):
+            self.run("annotate", name)
+            self.run("rename", name, name)
+        self.ask("GET /v1/runs/search", sort="loss:min")
+        self.run("runs", "--sort", "loss:min")
+
     def _look(self):
         for name in ("runs", "attachments", "policies", "plan", "trash", "audit", "usage"):
             self.ask(f"GET /v1/{name}")
@@ -216,7 +255,7 @@ class Replies:
             self.run("diff", "r@1", ref)
         self.cli(self.registry, "token", "create", "old", "--project", "p")
         self.cli(self.registry, "token", "revoke", "old")
-        for command in ("runs", "du", "policy show", "trash", "audit", "token list"):
+        for command in ("runs", "attachments", "du", "policy show", "trash", "audit", "token list"):
             self.run(command)
         self.run("ls", "r")
         self.run("samples", "tree.h5")
@@ -252,7 +291,7 @@ class Replies:
         for resume in (False, True):
             keep = tk.Keep(last=1, max_bytes=1)
             with client.start_run(
-                "far", config={"a": 1}, signature=SIGNATURE, keep=keep, resume=resume
+                "far", config={"a": 1}, signature=SIGNATURE, keep=keep, resume=resume, tags={"a": 1}
             ) as run:
                 run.restore({"model": build()})
                 for step in (0, 1):
@@ -329,6 +368,7 @@ class Replies:
         self.run("sync")
         self.run("runs")
         self.ask("GET /v1/runs")
+        self._describe_runs()
         self.server.kill()
         self.server.start()
         client = self._client()

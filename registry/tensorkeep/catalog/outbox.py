@@ -181,10 +181,16 @@ def report_gone(tx: Tx, run_id: int, run: MlflowRun, models: Collection[str] = (
         messages.leave(tx, run_id, "gone", run=run._asdict(), models=list(models))
 
 
-def is_anothers(tx: Tx, mlflow_run_id: str, run_id: int) -> bool:
-    """Whether that MLflow run mirrors another run, or one that was freed a moment ago."""
+def former_projects(tx: Tx, run_id: int) -> set[str]:
+    former = tx.scalar(sa.select(tables.runs.c.former).where(tables.runs.c.id == run_id))
+    return {name.partition("/")[0] for name in former or ()}
+
+
+def is_anothers(tx: Tx, mlflow_run_id: str, key: str | None, run_id: int) -> bool:
+    """Whether that MLflow run, tagged with `key`, mirrors another run or one just freed."""
     c = tables.runs.c
-    if tx.first(sa.select(c.id).where(c.mlflow_run_id == mlflow_run_id, c.id != run_id)):
+    theirs = sa.or_(c.mlflow_run_id == mlflow_run_id, c.key == (key or ""))
+    if tx.first(sa.select(c.id).where(theirs, c.id != run_id)):
         return True
     gone = tx.scalars(sa.select(outbox.c.payload).where(outbox.c.kind == "gone"))
     return any(each["run"]["id"] == mlflow_run_id for each in gone)

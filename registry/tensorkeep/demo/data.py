@@ -38,15 +38,18 @@ def digits() -> Digits:
     return Digits(*(Split(pixels[part], torch.from_numpy(found.target[part])) for part in parts))
 
 
-def write_digits(path: Path, split: Split, scores: torch.Tensor) -> Path:
-    arrays = {
+def sample_fields(split: Split, scores: torch.Tensor) -> dict[str, NDArray[Any]]:
+    return {
         "image": split.pixels,
         "label": split.labels.numpy(),
         "prediction": scores.argmax(1).numpy(),
         "probabilities": scores.softmax(1).numpy(),
     }
+
+
+def write_digits(path: Path, split: Split, scores: torch.Tensor) -> Path:
     source = "Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak"
-    return write_arrays(path, arrays, source=source)
+    return write_arrays(path, sample_fields(split, scores), source=source)
 
 
 def _features(crop: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:

@@ -8,7 +8,7 @@ optimizer:
   lr: 2e-3
   weight_decay: 1e-2
 training:
-  epochs: 12
+  epochs: 6
   batch_size: 32
 keep:
   last: 3

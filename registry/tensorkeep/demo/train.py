@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from tensorkeep.api.run import Run
-from tensorkeep.demo.data import Digits, Split
+from tensorkeep.demo.data import Digits, Split, sample_fields
 from tensorkeep.weights.stateful import RandomState
 
 
@@ -39,6 +39,13 @@ class Net(nn.Module):
 def predict(model: nn.Module, split: Split) -> torch.Tensor:
     scores: torch.Tensor = model.eval()(split.images)
     return scores.cpu()
+
+
+def validation_metrics(scores: torch.Tensor, split: Split) -> dict[str, float]:
+    return {
+        "val_loss": functional.cross_entropy(scores, split.labels).item(),
+        "val_accuracy": (scores.argmax(1) == split.labels).float().mean().item(),
+    }
 
 
 def _file_size(state: dict[str, Any]) -> int:
@@ -92,10 +99,9 @@ def train(
         run.log({"lr": scheduler.get_last_lr()[0]}, step=step)
         scheduler.step()
         scores, truth = predict(model, data.validation), data.validation.labels
-        metrics = {
-            "val_loss": functional.cross_entropy(scores, truth),
-            "val_accuracy": (scores.argmax(1) == truth).float().mean(),
-        }
-        run.save(state, step=step, metrics=metrics)
+        recall = truth[scores.argmax(1) == truth].bincount(minlength=10) / truth.bincount()
+        run.log({"val_recall": recall}, step=step)
+        run.log_samples("validation", sample_fields(data.validation, scores), step=step)
+        run.save(state, step=step, metrics=validation_metrics(scores, data.validation))
         on_epoch(epoch, _file_size(state))
         run.stats.reset()

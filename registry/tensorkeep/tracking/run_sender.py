@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from tensorkeep import configs
@@ -126,15 +126,21 @@ class RunSender:
     def _find_or_create_run(self, started: float) -> Run:
         self._switch_to(None, None)
         experiment = experiment_id(self._client, self._run.project)
-        identity = run_tags.identity(self._registry_id, self._run.target)
-        same = f"tags.`{uris.RUN_TAG}` = '{identity}'"
-        for found in self._client.search_runs([experiment], same, ViewType.ACTIVE_ONLY):
+        with self._repo.read() as tx:
+            projects = outbox.former_projects(tx, self._run.id) - {self._run.project}
+        # MLflow cannot move a run, so it lies in the experiment of the project where it began.
+        former = filter(None, map(self._client.get_experiment_by_name, projects))
+        experiments = [experiment, *(each.experiment_id for each in former)]
+        for found in run_tags.candidates(self._client, experiments, self._registry_id, self._run):
+            run_id, key = found.info.run_id, found.data.tags.get(uris.RUN_ID_TAG)
             # MLflow may not have heard yet that an earlier run of this name was renamed or freed.
             with self._repo.read() as tx:
-                taken = outbox.is_anothers(tx, found.info.run_id, self._run.id)
-            if not taken:
-                return self._client.get_run(found.info.run_id)
-        tags = {uris.RUN_TAG: identity}
+                if outbox.is_anothers(tx, run_id, key, self._run.id):
+                    continue
+            # A deleted run takes nothing. If it is still in the trash, a later message says so.
+            if remote := run_tags.set_removed(self._client, MlflowRun(run_id), removed=False):
+                return remote
+        tags = run_tags.identity(self._registry_id, self._run)
         return self._client.create_run(experiment, _milliseconds(started), tags, self._run.name)
 
     def _describe(self, remote: Run, attempt: int | None, *, fresh: bool) -> None:
@@ -167,9 +173,9 @@ class RunSender:
         """Send the name, tags and note as they are now, which may be later than the message."""
         with self._repo.read() as tx:
             run = runs.by_key(tx, self._run.key) or self._run
-            name, own = run.target, run_records.annotations(tx, run.id)
-        identity = None if self._noted.borrowed else run_tags.identity(self._registry_id, name)
-        run_tags.describe(self._client, remote.info.run_id, name, own, identity)
+            own = run_records.annotations(tx, run.id)
+        identity = {} if self._noted.borrowed else run_tags.identity(self._registry_id, run)
+        run_tags.describe(self._client, remote.info.run_id, run.target, own, identity)
 
     # Metrics
 
@@ -231,8 +237,11 @@ class RunSender:
         times = dict.fromkeys(values, saved.created.timestamp()) | times
         for name, text in run_tags.of_parents(saved).items() - remote.data.tags.items():
             self._client.set_tag(remote.info.run_id, name, text)
+        outputs = remote.outputs.model_outputs if remote.outputs else []
+        # A catalog that was rebuilt without its MLflow does not know what had been sent.
+        sent_before = row.mirrored or any(output.step == saved.step for output in outputs)
         try:
-            found = self._find_model(remote, saved) if row.mirrored else None
+            found = self._find_model(remote, saved) if sent_before else None
             model_id = found or self._make_model(remote, saved)
         except MlflowException as error:
             if not lacks_endpoint(error):
@@ -249,7 +258,6 @@ class RunSender:
             self._delete_model(model_id)
             return True
         self._log_results(remote, model_id, saved.step, values, times)
-        outputs = remote.outputs.model_outputs if remote.outputs else []
         if all(output.model_id != model_id for output in outputs):
             self._client.log_outputs(remote.info.run_id, [LoggedModelOutput(model_id, saved.step)])
         self._client.finalize_logged_model(model_id, "READY")

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from mlflow import MlflowClient
-from mlflow.entities import Run, RunTag
+from mlflow.entities import Run, RunTag, ViewType
 from mlflow.utils.mlflow_tags import MLFLOW_RUN_NOTE
 
 from tensorkeep.annotations import NOTE, Annotations
 from tensorkeep.catalog import outbox
 from tensorkeep.catalog.outbox import MlflowRun
+from tensorkeep.catalog.runs import RunRow
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
@@ -20,9 +21,27 @@ from tensorkeep.tracking.mlflow_client import if_exists, or_refusal
 _REMOVED = "tensorkeep.removed"
 
 
-def identity(registry_id: str, run: Target) -> str:
-    """The tag by which a rebuilt catalog finds the run in MLflow again."""
-    return f"{registry_id}-{hashlib.sha256(str(run).encode()).hexdigest()[:16]}"
+def identity(registry_id: str, run: RunRow) -> dict[str, str]:
+    """The tags by which a rebuilt catalog finds the run in MLflow again.
+
+    A rebuild keeps the id of a run that was ever tidied, and only the name of any other.
+    """
+    digest = hashlib.sha256(str(run.target).encode()).hexdigest()[:16]
+    return {uris.RUN_TAG: f"{registry_id}-{digest}", uris.RUN_ID_TAG: run.key}
+
+
+def candidates(
+    client: MlflowClient, experiments: list[str], registry_id: str, run: RunRow
+) -> Iterator[Run]:
+    """The MLflow runs that may mirror it: by its id, and then by its name."""
+    by_id = f"tags.`{uris.RUN_ID_TAG}` = '{run.key}'"
+    for found in client.search_runs(experiments, by_id, ViewType.ALL):
+        if found.data.tags.get(uris.RUN_TAG, "").startswith(registry_id):
+            yield found
+    by_name = f"tags.`{uris.RUN_TAG}` = '{identity(registry_id, run)[uris.RUN_TAG]}'"
+    for found in client.search_runs(experiments, by_name, ViewType.ACTIVE_ONLY):
+        if _REMOVED not in found.data.tags:
+            yield found
 
 
 def of_parents(checkpoint: Checkpoint) -> dict[str, str]:
@@ -31,15 +50,15 @@ def of_parents(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def describe(
-    client: MlflowClient, run_id: str, name: Target, own: Annotations, identity: str | None
+    client: MlflowClient, run_id: str, name: Target, own: Annotations, identity: dict[str, str]
 ) -> None:
-    """`identity` is None for the caller's own MLflow run, which keeps the name that it has."""
+    """`identity` is empty for the caller's own MLflow run, which keeps the name that it has."""
     remote = client.get_run(run_id)
     wanted = {MLFLOW_RUN_NOTE if k == NOTE else names.key(k): text for k, (text, _) in own.items()}
-    wanted |= {"tensorkeep.ref": str(name)} | ({uris.RUN_TAG: identity} if identity else {})
+    wanted |= {"tensorkeep.ref": str(name)} | identity
     texts = {key: names.value(text) for key, text in wanted.items() if text is not None}
     # Only a rename changes the name, so one that someone gave the run in MLflow stays until then.
-    if identity and remote.data.tags.get(uris.RUN_TAG) != identity:
+    if identity and remote.data.tags.get(uris.RUN_TAG) != identity[uris.RUN_TAG]:
         client.update_run(run_id, name=name.run)
     if changed := texts.items() - remote.data.tags.items():
         client.log_batch(run_id, tags=[RunTag(*each) for each in changed])

@@ -9,6 +9,7 @@ from tensorkeep.records import Checkpoint
 CHECKPOINT_TAG = "tensorkeep.checkpoint"
 URI_TAG = "tensorkeep.uri"
 RUN_TAG = "tensorkeep.run"
+RUN_ID_TAG = "tensorkeep.run_id"
 # Marks the logged models made by releases that record their Model Registry in the catalog.
 NOTED_TAG = "tensorkeep.registry_noted"
 EMBEDDED_ARTIFACTS = "mlflow-artifacts"
