@@ -33,17 +33,18 @@ def written(path, content):
     return path
 
 
-def test_any_file_comes_back_under_its_name(reg, run, tmp_path):
+def test_any_file_comes_back_under_its_name(reg, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     files = [
         ("notes.txt", b"first"),
         ("notes.txt", b"again"),
         ("same bytes é\n.csv", b"first"),
-        ("empty", b""),
+        ("~$empty", b""),
         ("fake.h5", b"first"),
         ("x" * 251 + ".bin", os.urandom(BLOCK + 1)),
     ]
     for step, (name, content) in enumerate(files):
-        run.attach(written(tmp_path / name, content), step=step)
+        run.attach(written(Path(name), content), step=step)
     attached = reg.attachments(run)
     assert [(a.name, a.size, a.samples) for a in attached] == [(n, len(c), False) for n, c in files]
     paths = [reg.attachment_path(each) for each in attached]
@@ -131,7 +132,6 @@ def test_logged_samples_are_read_back_one_by_one(reg, run, tmp_path):
         (["only"], (1,)),
         (["only"], (0, 3)),
         (["only"], (2, 0)),
-        (["only"], (2, 300, 301)),
         ([f"mask_{n}" for n in range(5)], (2, 3, 3)),
         (["data/x"], (1, 2)),
         (["train/x", "val/x"], (3, 2)),
@@ -148,6 +148,17 @@ def test_logged_samples_are_never_taken_for_another_layout(registry, names, shap
         for n, sample in enumerate(samples):
             seen = {k: file.read(node.path, at) for k, (node, at) in file.sample(n).fields.items()}
             np.testing.assert_equal([sample, seen], [{k: v[n] for k, v in fields.items()}] * 2)
+
+
+def test_a_mask_is_compressed_in_chunks_within_one_sample(registry):
+    masks = np.tri(600, 301, dtype=int).reshape(2, 300, 301)
+    with registry.start_run("r") as run:
+        run.log_samples("s", {"mask": masks}, step=0)
+    (logged,) = registry.attachments()
+    assert logged.size < masks.nbytes / 10
+    with tk.Inspector(registry.attachment_path(logged)) as file:
+        assert file.node("mask").chunks[0] == 1
+        np.testing.assert_equal(file.read("mask"), masks)
 
 
 def test_equal_samples_are_equal_bytes_a_second_later(registry):

@@ -173,7 +173,8 @@ class Run:
         """
         if not isinstance(path, str | os.PathLike):
             raise InvalidInputError(f"`attach` takes the path of a file; got {path!r:.80}.")
-        owned, file = self._owned, Path(path).expanduser()
+        # `Path.expanduser` would refuse a name such as "~$report.docx".
+        owned, file = self._owned, Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
         owned.check_open()
         step = None if step is None else check_step(step)
         draft, plain = attachments.draft_of_any(file)

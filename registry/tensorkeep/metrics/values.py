@@ -58,10 +58,13 @@ def gather(metrics: Mapping[str, Any]) -> Values:
             f"Metrics are a dict such as {{'loss': 0.43}}; got a {type(metrics).__name__}."
         )
     values: Values = {}
+    flat = True  # While it is, no name can be taken.
     for name, value in metrics.items():
-        if type(value) is float and name not in values:
+        if type(value) is float and (flat or name not in values):
             values[check_metric_name(name)] = value
-        elif isinstance(value, Mapping):
+            continue
+        flat = False
+        if isinstance(value, Mapping):
             for path, leaf in leaves(name, value):
                 _add(values, path, leaf)
         else:

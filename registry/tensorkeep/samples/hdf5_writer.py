@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tensorkeep.samples.sample_layout import PARALLEL_MARK
 from tensorkeep.tasks import check_abandoned
 
 _CHUNK_BYTES = 2**18
+_PROBED = 2**13
 _GZIP = {"compression": "gzip", "compression_opts": 1}
 """The fastest level, since training waits."""
 
@@ -33,9 +35,17 @@ def samples_file(arrays: Mapping[str, NDArray[Any]]) -> memoryview:
         for name, array in sorted(arrays.items()):
             check_abandoned()
             dtype = h5py.string_dtype() if array.dtype.hasobject else array.dtype
-            packed = {"chunks": _chunk(array), **_GZIP} if array.size else {}
+            packed = {"chunks": _chunk(array), **_GZIP} if _compresses(array) else {}
             file.create_dataset(name, data=array, dtype=dtype, track_times=False, **packed)
     return buffer.getbuffer()
+
+
+def _compresses(array: NDArray[Any]) -> bool:
+    """Whether gzip would halve it, as it does a mask. On noisy floats it only takes time."""
+    if array.dtype.hasobject:
+        return False
+    probe = array.flat[:: array.size // _PROBED | 1].tobytes()
+    return len(zlib.compress(probe, 1)) < len(probe) / 2
 
 
 def _chunk(array: NDArray[Any]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tensorkeep.errors import InvalidInputError
 
 MAX_FIELDS = 1000
+_MAX_AXES = 32
 
 
 def as_arrays(fields: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
@@ -48,7 +49,8 @@ def _name(name: object, fields: Mapping[str, Any]) -> str:
 
 def _field(name: str, value: Any) -> NDArray[Any]:
     try:
-        array = _array(value)
+        if (array := _array(value)).ndim > _MAX_AXES:
+            raise ValueError(f"HDF5 allows {_MAX_AXES} axes")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInputError(
             f"The field {name!r} cannot be stored: {str(error).rstrip('.')}. Give a tensor, an "

@@ -47,7 +47,7 @@ def draft_of_any(path: Path) -> tuple[Draft, bool]:
     """The draft, and whether it is plain: any other file than HDF5 that can be opened."""
     try:
         return draft_of_samples(path), False
-    except (TensorkeepError, OSError):
+    except (TensorkeepError, OSError, ValueError):
         return _draft_of_file(path, may_grow=True), True
 
 
