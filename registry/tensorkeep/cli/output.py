@@ -101,7 +101,7 @@ def print_json(value: Any) -> None:
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Print a table. A column whose title starts with `>` is aligned to the right.
 
-    The last ones may start with `~`. On a terminal they are cut or left out, to keep rows on a line.
+    The last ones may start with `~`. A terminal cuts or drops those, to keep each row on a line.
     """
     titles = [title[1:] if title[0:1] in (">", "~") else title for title in columns]
     cells = [

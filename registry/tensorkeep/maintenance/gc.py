@@ -1,5 +1,6 @@
 """Freeing space. One transaction drops the rows and lists their files, which are then unlinked."""
 
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -25,6 +26,8 @@ from tensorkeep.records import GcReport
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
 from tensorkeep.store import layout, tombstones
+
+_SETTLING_SECONDS = 0.1
 
 
 def _mostly_dead(pack: PackUse) -> bool:
@@ -155,10 +158,25 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
         freed += sum(tombstones.lists(repo.store).values())
         folding.fold(repo, loose)
         freed -= sum(tombstones.lists(repo.store).values())
-    for run_id in repo.query(standings.unsettled):
-        repo.changed(partial(standings.settle, run_id=run_id))
+    _settle_runs(repo)
     counts = emptied, repacked, len(closed)
     return GcReport(max(freed + rewritten, 0), *counts, _unknown(repo, listed), freed_runs)
+
+
+def _settle_runs(repo: Repository) -> None:
+    """Store what listings would otherwise work out. Each transaction leaves the gate soon."""
+    waiting = repo.query(standings.unsettled)
+
+    def settle_some(tx: Tx) -> int:
+        began = time.monotonic()
+        for count, run_id in enumerate(reversed(waiting)):
+            if count and time.monotonic() - began > _SETTLING_SECONDS:
+                return count
+            standings.settle(tx, run_id)
+        return len(waiting)
+
+    while waiting:
+        del waiting[-repo.changed(settle_some) :]
 
 
 def _superseded_marks(repo: Repository, listed: Sequence[str], published: int) -> list[str]:

@@ -254,7 +254,7 @@ _PLAIN = json.JSONDecoder(object_hook=_built)
 
 
 def loads(text: str) -> Any:
-    """`decode` from JSON. Most values hold only dicts and tuples, which the parser builds itself."""
+    """`decode` from JSON. Most values hold only dicts and tuples, which the parser can build."""
     try:
         return _PLAIN.decode(text)
     except (LookupError, TypeError, ValueError):
