@@ -12,6 +12,7 @@ from tensorkeep.metrics.standing import Standing
 from tensorkeep.refs import Ranking, Target
 from tensorkeep.retention.best_runs import outranked
 from tests.api.test_finding import trial
+from tests.faults import disk
 from tests.faults.states import state
 
 KEEP = tk.Keep(best="loss:min", best_runs=2)
@@ -100,6 +101,31 @@ def test_a_run_that_is_resumed_after_the_advice_keeps_its_checkpoints(registry, 
 
     monkeypatch.setattr(apply, "_advise", then_resume)
     assert registry.prune("p/", keep=KEEP).removed == []
+
+
+def test_a_rebuild_does_not_make_an_interrupted_run_a_loser(registry):
+    trial(registry, "p/a", [1])
+    trial(registry, "p/b", [2])
+    trial(registry, "p/c", [3], "interrupted")
+    disk.lose_catalog(registry)
+    registry.rebuild()
+    registry.set_policy("p/", KEEP)
+    plan = registry.prune("p/")
+    assert (plan.removed, "waiting to resume: a, b, c." in plan.warnings[0]) == ([], True)
+    for name in "cba":
+        registry.start_run(f"p/{name}", resume=True).close()
+    assert holding(registry, "p") == "ab"
+
+
+def test_a_loser_that_is_resumed_is_told_why_it_starts_over(anywhere, project, caplog):
+    for name, loss in zip("abc", (1, 2, 3), strict=True):
+        trial(anywhere, f"{project}/{name}", [loss])
+    anywhere.prune(f"{project}/", keep=KEEP)
+    for name in ("c", "new"):
+        with anywhere.start_run(f"{project}/{name}", resume=True) as run:
+            assert run.restore({"w": torch.tensor(0)}) is None
+    (warning,) = caplog.messages
+    assert all(words in warning for words in ("starts over", "ranks 3 of 3", "undelete"))
 
 
 def test_best_runs_needs_a_metric_and_a_project(registry):

@@ -38,6 +38,22 @@ def test_a_bad_tag_is_refused_and_starts_no_run(registry, tags):
     assert [run.name for run in registry.runs()] == ["a"]
 
 
+def test_an_object_stands_for_its_run_and_not_for_a_later_one_of_its_name(anywhere, project):
+    with anywhere.start_run(f"{project}/best") as closed:
+        closed.save(state(0), step=0)
+    listed = anywhere.run(closed)
+    anywhere.rename(listed, "former")
+    train(anywhere, "best", [5], project=project)
+    assert [each.step for each in anywhere.checkpoints(closed)] == [0]
+    assert anywhere.annotate(listed, note="Beaten.").name == "former"
+    assert anywhere.remove_run(listed).name == "former"
+    if not anywhere.url.startswith("http"):
+        anywhere.gc(empty_trash=True)
+        with pytest.raises(tk.NotFoundError, match="another run"):
+            anywhere.remove_run(listed)
+    assert [(run.name, run.note) for run in anywhere.runs(project)] == [("best", None)]
+
+
 def test_a_renamed_run_keeps_its_things_and_its_old_name_is_anothers(anywhere, project):
     keep = tk.Keep(last=2)
     first, second = train(anywhere, "a", [0, 1], keep=keep, project=project)

@@ -53,6 +53,17 @@ def test_runs_are_removed_by_a_filter_and_a_refused_one_holds_up_no_other(sweep,
     assert cli(sweep, "undelete", "--run", "p/d").out == "p/d is back.\n"
 
 
+def test_every_filter_that_is_given_holds_and_a_project_is_undeleted_at_once(sweep, cli):
+    both = "--where", "status=failed", "--where", "lr<1.5"
+    assert [run["name"] for run in cli(sweep, "runs", *both, "--json").json] == ["c"]
+    cli(sweep, "rm", "--run", *both)
+    assert names(sweep) == "abde"
+    cli(sweep, "rm", "--run", "p/", "q/")
+    cli(sweep, "undelete", "--run", "p/")
+    assert names(sweep) == "abcd"
+    assert "No run of p/ is in the trash" in cli(sweep, "undelete", "--run", "p/").err
+
+
 @pytest.mark.parametrize(
     "words",
     [["--run"], ["--run", "p/", "--where", " "], ["--run", "p/a", "p/typo"], ["p/a", "--dry-run"]],

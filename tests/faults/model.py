@@ -46,6 +46,8 @@ class Run:
     """It is saved with each checkpoint, and no two runs have the same."""
     status: str = "finished"
     scored: bool = False
+    recovered: bool = False
+    """Whether a rebuild has found checkpoints of it, and nothing has resumed it since."""
     tidied: bool = False
     """Whether anyone has changed its name, tags or note, or removed it."""
     tags: dict = field(default_factory=dict)
@@ -132,7 +134,7 @@ class Model:
             run
             for run in sorted(self.runs, key=lambda run: run.score)
             if run.name.startswith(project) and run.status == "finished"
-            if run.scored and run.checkpoints
+            if run.scored and run.checkpoints and not run.recovered
         ]
         return discard(c for run in ranked[count:] if run is not spared for c in run.checkpoints)
 
@@ -145,7 +147,7 @@ class Model:
                 each.optimizer = "kept" if each.pinned else "gone"
 
     def back_up(self):
-        self._backup = {run: (run.status, run.scored) for run in self.runs}
+        self._backup = {r: (r.status, r.scored, r.recovered, {*r.saved}) for r in self.runs}
 
     def rebuild(self, catalog):
         """Only the catalog has statuses, logged metrics, and runs that left the store nothing."""
@@ -154,5 +156,6 @@ class Model:
         known = self._backup if catalog == "old" else {}
         self.runs = [run for run in self.runs if run.saved or run.tidied or run in known]
         for run in self.runs:
-            run.status, scored = known.get(run, ("finished", False))
+            run.status, scored, recovered, saved = known.get(run, ("finished", False, False, ()))
+            run.recovered = recovered or any(c not in saved and not c.file for c in run.saved)
             run.scored = scored or any(each.loss is not None for each in run.saved)

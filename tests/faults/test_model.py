@@ -79,6 +79,7 @@ class Machine(RuleBasedStateMachine):
     @contextmanager
     def training(self, name, status="finished"):
         run = self.model.start(name)
+        run.recovered = False
         with self.start_run(name) as training:
             yield run, training
             training.close(status)

@@ -12,6 +12,7 @@ from tensorkeep.search.select import Outline, Search
 
 CONFIG = {"optimizer": {"name": "AdamW", "lr": 3e-4}, "sizes": (8, 16), "amp": True, "note": "a b"}
 CONFIG |= {"seed": 2**60 + 1, "warmup": None, "wd": "1e-2", "batch size": 8, "status": "mine"}
+CONFIG |= {"criterion": {"loss": "dice"}, "trainer": {"stage": "fit"}, "files": "*.png;a&b"}
 RUNS = [
     Outline(1, "p", "a", "finished", CONFIG, {"stage": "In review", "version": "1.10"}, None),
     Outline(2, "p", "b", "failed", {"optimizer": {"lr": 0.1}}, {"version": "1.1"}, None),
@@ -23,6 +24,7 @@ METRICS = {
         2: Standing(math.nan, 0.1, 0.5),
         3: Standing(math.nan),
     },
+    "loss": {1: Standing(0.4, 0.2, 0.9), 2: Standing(2, 2, 2)},
     "lr": {1: Standing(0, 0, 1), 2: Standing(0, 0, 2)},
 }
 
@@ -43,7 +45,16 @@ def found(where="", sort=None):
         ("lr<1e-3, name=adamw", "a"),
         ("lr<1e-3 AND name!=adamw", ""),
         ("lr<1 && status!=failed", "a"),
+        ("lr!=1&&status=failed", "b"),
+        ("lr!=1;status=failed;", "b"),
+        ("lr<1 and 'batch size'=8", "a"),
+        ("files='*.png;a&b'", "a"),
         ("run.name=c", "c"),
+        ("name!=a", "bc"),
+        ("loss<1", "a"),
+        ("loss=dice", "a"),
+        ("stage!='in review'", ""),
+        ("stage!=test", "a"),
         ("amp=true sizes=[8, 16] warmup=null wd=0.01", "a"),
         ("note='a b' \"batch size\"=8", "a"),
         ("tags.stage=“in review”", "a"),
@@ -72,6 +83,12 @@ def test_runs_rank_by_their_best_and_those_without_one_come_last(sort, names):
     assert found(sort=sort) == names
 
 
+@pytest.mark.parametrize("key", ["optimizer.name", "tags.stage", "name", "status"])
+def test_text_names_no_winner(key):
+    with pytest.raises(tk.NotFoundError, match=f"No run has a number for '{key}'"):
+        found(sort=f"{key}:min")
+
+
 @pytest.mark.parametrize(
     ("where", "why"),
     [
@@ -81,15 +98,18 @@ def test_runs_rank_by_their_best_and_those_without_one_come_last(sort, names):
         ("lr=1,2", "'2' is not a condition"),
         ("lr<", "is not a condition"),
         ("note='a b", "is not a condition"),
+        ("name!=best_*", "no wildcards"),
+        ("name!=a|b", "no `or`"),
+        ("lr!=[0.1, 1]", "No run's lr is a list"),
         ("lr<small", "'small', which is no number"),
         ("a=1 " * 3000, "up to 10,000 characters"),
         ({"lr": 1}, "A filter is text"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_is_no_filter_is_named(where, why):
     with pytest.raises(tk.InvalidInputError, match=why):
-        parse(where)
+        found(where)
 
 
 @pytest.mark.parametrize(

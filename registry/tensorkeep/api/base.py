@@ -21,29 +21,17 @@ Ref = str | Checkpoint
 Listing = TypeVar("Listing", bound=Sized)
 
 
-def name_of(run: str | RunInfo | Run | TrashedRun) -> Any:
-    return (
-        run if isinstance(run, str) or not hasattr(run, "project") else f"{run.project}/{run.name}"
-    )
+def id_of(run: object) -> str:
+    """Empty for a name, and for a run of an older server."""
+    if isinstance(run, RunInfo):
+        return run.id
+    return str(owned.handle.key) if (owned := getattr(run, "_owned", None)) else ""
 
 
 def project_of(name: str | None) -> str | None:
     """`project/`, however it was given."""
     bare = name.removesuffix("/") if isinstance(name, str) else name
     return None if name is None else f"{check_name(bare, 'project')}/"
-
-
-def target_of(target: str | RunInfo | Run | None) -> Target | None:
-    """This, `run_of` and `ref_of` first wait for this process's own saves, so a call sees them."""
-    parsed = None if target is None else parse_target(name_of(target))
-    await_saves(parsed)
-    return parsed
-
-
-def run_of(run: str | RunInfo | Run) -> Target:
-    parsed = parse_run(name_of(run))
-    await_saves(parsed)
-    return parsed
 
 
 def ref_of(ref: Ref) -> str:
@@ -55,11 +43,29 @@ def ref_of(ref: Ref) -> str:
 class Calls:
     _backend: Backend
 
+    def _name(self, run: str | RunInfo | Run | TrashedRun) -> Any:
+        """An object stands for its run, whatever that is called by now, and not for its name."""
+        if isinstance(run, str) or not hasattr(run, "project"):
+            return run
+        now = (key := id_of(run)) and self._backend.runs.name_of(key)
+        return str(now or f"{run.project}/{run.name}")
+
+    def _target(self, target: str | RunInfo | Run | None) -> Target | None:
+        """This, `_run` and `ref_of` first wait for this process's saves, so a call sees them."""
+        parsed = None if target is None else parse_target(self._name(target))
+        await_saves(parsed)
+        return parsed
+
+    def _run(self, run: str | RunInfo | Run) -> Target:
+        parsed = parse_run(self._name(run))
+        await_saves(parsed)
+        return parsed
+
     def _listed(
         self, target: str | RunInfo | Run | None, ask: Callable[[Target | None], Listing]
     ) -> Listing:
         """A listing. If it is empty because there is no such project, that is warned of."""
-        found = ask(scope := target_of(target))
+        found = ask(scope := self._target(target))
         if not len(found) and scope and not scope.run:
             try:
                 self._backend.runs.check_project(scope.project)

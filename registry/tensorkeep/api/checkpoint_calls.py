@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import configs, records
-from tensorkeep.api.base import Calls, Ref, name_of, ref_of
+from tensorkeep.api.base import Calls, Ref, ref_of
 from tensorkeep.backend.reads import reading
 from tensorkeep.metrics.values import as_floats
 from tensorkeep.records import Checkpoint, RunInfo
@@ -34,7 +34,7 @@ class CheckpointCalls(Calls):
         Raises:
             NotFoundError: There is no such run or project.
         """
-        await_saves(target := parse_target(name_of(run)))
+        await_saves(target := parse_target(self._name(run)))
         return self._backend.checkpoints.find(target)
 
     def get(self, ref: Ref) -> Checkpoint:

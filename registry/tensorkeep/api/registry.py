@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep import records
-from tensorkeep.api.base import Ref, name_of, ref_of, run_of
+from tensorkeep.api.base import Ref, ref_of
 from tensorkeep.api.checkpoint_calls import CheckpointCalls
 from tensorkeep.api.loading_calls import LoadingCalls
 from tensorkeep.api.retention_calls import RetentionCalls
@@ -246,7 +246,7 @@ class Registry(RunCalls, CheckpointCalls, LoadingCalls, RetentionCalls, UpkeepCa
         from tensorkeep.transfer.average import average
 
         listed = [refs] if isinstance(refs, str | Checkpoint) else refs
-        return average(self._backend, [ref_of(ref) for ref in listed], run_of(run), weights, key)
+        return average(self._backend, [ref_of(ref) for ref in listed], self._run(run), weights, key)
 
     @postponed()
     def copy(
@@ -284,7 +284,7 @@ class Registry(RunCalls, CheckpointCalls, LoadingCalls, RetentionCalls, UpkeepCa
         from tensorkeep.transfer.copy import copy
         from tensorkeep.transfer.tally import Tally
 
-        what: Any = target.ref if isinstance(target, Checkpoint) else target and name_of(target)
+        what: Any = target.ref if isinstance(target, Checkpoint) else target and self._name(target)
         ends = self._backend, what, backend_of(destination(self, to))
 
         def work(report: Callable[[int, int], None] | None) -> records.CopyReport:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tensorkeep import records
-from tensorkeep.api.base import Calls, Ref, name_of, ref_of, run_of, target_of
-from tensorkeep.errors import InvalidInputError
+from tensorkeep.api.base import Calls, Ref, id_of, ref_of
+from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.records import Checkpoint, RunInfo
 from tensorkeep.refs import (
     parse_run,
@@ -49,7 +49,7 @@ class RetentionCalls(Calls):
             registry.set_policy("vision/", tk.Keep(last=3, best="val_loss:min"))
         """
         check_keep(keep)
-        self._backend.retention.set_policy(parse_target(name_of(target)), keep)
+        self._backend.retention.set_policy(parse_target(self._name(target)), keep)
 
     def explain(self, target: str | RunInfo | Run | None = None) -> records.Plan:
         """Say why each checkpoint is kept, and what the stored policies would remove.
@@ -65,7 +65,7 @@ class RetentionCalls(Calls):
         Raises:
             NotFoundError: There is no such run.
         """
-        return self._backend.retention.explain(target_of(target))
+        return self._backend.retention.explain(self._target(target))
 
     def prune(
         self,
@@ -94,7 +94,7 @@ class RetentionCalls(Calls):
                 print(each.checkpoint, each.reasons)
         """
         check_keep(keep)
-        return self._backend.retention.prune(target_of(target), keep, dry_run)
+        return self._backend.retention.prune(self._target(target), keep, dry_run)
 
     def pin(self, ref: Ref) -> Checkpoint:
         """Keep a checkpoint until it is unpinned, whatever the policy says.
@@ -177,7 +177,14 @@ class RetentionCalls(Calls):
             for run in registry.runs("sweep", where="status=failed"):
                 registry.remove_run(run)
         """
-        return self._backend.retention.remove_run(run_of(run), dry_run)
+        target = self._run(run)
+        if (key := id_of(run)) and self._backend.runs.name_of(key) is None:
+            self._backend.runs.find(target)  # If no run has the name, this says what became of it.
+            raise NotFoundError(
+                f"{target} is another run than the one given, and was not removed. If you mean "
+                "the one that has that name now, give its name."
+            )
+        return self._backend.retention.remove_run(target, dry_run)
 
     def undelete_run(self, run: str | RunInfo | Run | records.TrashedRun) -> RunInfo:
         """Take a run back from the trash, with all that went there with it.
@@ -191,7 +198,7 @@ class RetentionCalls(Calls):
         Raises:
             NotFoundError: It is not in the trash.
         """
-        return self._backend.retention.undelete_run(parse_run(name_of(run)))
+        return self._backend.retention.undelete_run(parse_run(self._name(run)))
 
     def trashed_runs(self, target: str | None = None) -> list[records.TrashedRun]:
         """List the runs that `undelete_run` can still bring back.

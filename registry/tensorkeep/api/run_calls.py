@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorkeep import records
 from tensorkeep.annotations import changes
-from tensorkeep.api.base import Calls, name_of, project_of, run_of, target_of
+from tensorkeep.api.base import Calls, project_of
 from tensorkeep.records import RunInfo
 from tensorkeep.refs import (
     Target,
@@ -63,7 +63,7 @@ class RunCalls(Calls):
         # Checked here too, since a server would be sent anything as text.
         parse(where if where is not None else "")
         ranking = None if sort is None else str(parse_ranking(sort))
-        flush_metrics(scope := target_of(project_of(project)))
+        flush_metrics(scope := self._target(project_of(project)))
         return self._backend.runs.search(scope, where, ranking)
 
     @detached
@@ -104,7 +104,7 @@ class RunCalls(Calls):
         Raises:
             NotFoundError: There is no such run. The message suggests the nearest name.
         """
-        return self._backend.runs.find(run_of(run))[0]
+        return self._backend.runs.find(self._run(run))[0]
 
     def attempts(self, run: str | RunInfo | Run) -> list[records.Attempt]:
         """List each start and resumption of a run.
@@ -118,7 +118,7 @@ class RunCalls(Calls):
         Raises:
             NotFoundError: There is no such run.
         """
-        return self._backend.runs.attempts(parse_run(name_of(run)))
+        return self._backend.runs.attempts(parse_run(self._name(run)))
 
     def history(
         self, run: str | RunInfo | Run, metric: str, *, abandoned: bool = False
@@ -155,7 +155,7 @@ class RunCalls(Calls):
         Raises:
             NotFoundError: There is no such run.
         """
-        target = parse_run(name_of(run))
+        target = parse_run(self._name(run))
         flush_metrics(target)
         found = self._backend.runs.series(target, metric, abandoned)
         if not len(found):
@@ -197,7 +197,7 @@ class RunCalls(Calls):
         Example:
             registry.annotate("detector", tags={"stage": "candidate"}, note="Best on night scenes.")
         """
-        return self._backend.runs.annotate(parse_run(name_of(run)), changes(tags, note))
+        return self._backend.runs.annotate(parse_run(self._name(run)), changes(tags, note))
 
     @detached
     def rename(self, run: str | RunInfo | Run, new: str) -> RunInfo:
@@ -217,7 +217,7 @@ class RunCalls(Calls):
             NotFoundError: There is no such run.
             ConflictError: The name is taken, or a run that is training would change its project.
         """
-        old = parse_run(name_of(run))
+        old = parse_run(self._name(run))
         wanted = parse_target(new, old.project)
         renamed = self._backend.runs.rename(old, Target(wanted.project, wanted.run or old.run))
         follow(old)

@@ -49,6 +49,8 @@ _RUNNING_ELSEWHERE = _BRIEF.add_columns(runs.c.host).where(
     runs.c.status == "running", runs.c.host != sa.bindparam("host")
 )
 OUTSIDE_TRASH = runs.c.removed.is_(None)
+_REBUILT = "rebuilt"
+"""The owner of a run that is called finished only because a rebuild could not tell."""
 
 
 def within(target: Target | None) -> sa.ColumnElement[bool]:
@@ -252,6 +254,17 @@ def take_over(tx: Tx, run_id: int, token: str, config: dict[Any, Any]) -> None:
 def follow(tx: Tx, run_id: int) -> None:
     """Have the run count as running, with no owner, for as long as a copy repeats this."""
     update(tx, run_id, status="running", owner="", **_term(tx))
+
+
+def doubt_status(tx: Tx, run_id: int) -> None:
+    """The run has saved since the catalog last knew of it, so it may not have finished."""
+    finished = runs.update().where(runs.c.id == run_id, runs.c.status == "finished")
+    tx.execute(finished.values(owner=_REBUILT))
+
+
+def in_doubt(tx: Tx, project: Target) -> list[RunRow]:
+    """Those that nothing has resumed since `doubt_status`."""
+    return where(tx, within(project), OUTSIDE_TRASH, runs.c.owner == _REBUILT)
 
 
 def of_attempt(tx: Tx, token: str) -> int | None:

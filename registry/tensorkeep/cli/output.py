@@ -35,8 +35,8 @@ AnyTarget = Annotated[
     str | None, typer.Argument(metavar="[TARGET]", help=f"{TARGET} By default, all.")
 ]
 Where = Annotated[
-    str | None,
-    typer.Option(metavar="FILTER", help="Such as 'lr<0.01 status=finished tags.stage=candidate'."),
+    list[str] | None,
+    typer.Option(metavar="FILTER", help="Such as 'lr<0.01 tags.stage=candidate'. May repeat."),
 ]
 Key = Annotated[
     str | None,

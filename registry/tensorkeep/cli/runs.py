@@ -39,7 +39,7 @@ def runs(
         raise InvalidInputError("Give only one of --csv and --json, and of PROJECT and --project.")
     project, strict = within or project, as_csv or within
     found = output.registry(context).runs(
-        project, where=where or ("" if strict else None), sort=sort
+        project, where=" ".join(where or ()) or ("" if strict else None), sort=sort
     )
     if as_csv:
         _print_csv(found, sort)

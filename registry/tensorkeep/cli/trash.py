@@ -44,9 +44,9 @@ def rm(
     registry, names = output.registry(context), names or []
     if whole:
         names += [] if project is None else [f"{project.removesuffix('/')}/"]
-        _remove_runs(registry, _chosen(registry, names, where), dry_run=dry_run, ask=not yes)
+        _remove_runs(registry, _chosen(registry, names, where or []), dry_run=dry_run, ask=not yes)
         return
-    if len(names) != 1 or where is not None or project is not None or dry_run:
+    if len(names) != 1 or where or project is not None or dry_run:
         raise InvalidInputError(
             "`tensorkeep rm REF` removes one checkpoint or attachment. Several names, --where, "
             "--project and --dry-run are for whole runs, with --run."
@@ -59,14 +59,15 @@ def rm(
         output.warn("That was the run's latest checkpoint. `rm --run` removes a whole run.", "dim")
 
 
-def _chosen(registry: "Registry", names: list[str], where: str | None) -> list[RunInfo]:
+def _chosen(registry: "Registry", names: list[str], filters: list[str]) -> list[RunInfo]:
     # An empty filter, as from a shell variable that is not set, would match every run.
-    if not (names or where) or not (where is None or where.strip()):
+    if not (names or filters) or not all(map(str.strip, filters)):
         raise InvalidInputError("Name the runs to remove, or give a --where that is not empty.")
+    where = " ".join(filters)
     found = [] if names else registry.runs(where=where)
     for target in map(parse_target, names):
         if target.run is None:
-            found += registry.runs(target.project, where=where or "")
+            found += registry.runs(target.project, where=where)
             continue
         run = registry.run(str(target))
         if not where or run.id in {each.id for each in registry.runs(run.project, where=where)}:
@@ -76,9 +77,9 @@ def _chosen(registry: "Registry", names: list[str], where: str | None) -> list[R
 
 def _try(registry: "Registry", run: RunInfo, *, dry_run: bool) -> TrashedRun | None:
     try:
-        # While the question was open, someone may have given its name to another run.
-        if not dry_run and registry.run(run).id != run.id:
-            raise ConflictError(f"{run.ref} is another run by now, and was not removed.")
+        # While the question was open, someone may have renamed it in order to keep it.
+        if not dry_run and (now := registry.run(run)).ref != run.ref:
+            raise ConflictError(f"{run.ref} is called {now.ref} by now, and was not removed.")
         return registry.remove_run(run, dry_run=dry_run)
     except (ConflictError, NotFoundError) as error:
         output.warn(error, "red")
@@ -128,7 +129,7 @@ def undelete(
     context: typer.Context,
     names: Annotated[
         list[str],
-        typer.Argument(metavar="NAME", help="Such as run@1200; with --run, runs."),
+        typer.Argument(metavar="NAME", help="Such as run@1200; with --run, runs, or project/."),
     ],
     whole: Annotated[bool, _flag("Take back whole runs.", "--run")] = False,
 ) -> None:
@@ -136,7 +137,8 @@ def undelete(
     registry = output.registry(context)
     for name in names:
         if whole:
-            say(f"{registry.undelete_run(name).ref} is back.")
+            for run in _trashed(registry, name):
+                say(f"{registry.undelete_run(run).ref} is back.")
             continue
         back = registry.undelete(name)
         plan = registry.explain(f"{back.project}/{back.run}")
@@ -144,6 +146,14 @@ def undelete(
         going = [each.checkpoint.id for each in (*plan.removed, *plan.slimmed)]
         if back.id in (*going, *(each.attachment.id for each in plan.attachments)):
             output.warn("The next pruning will take it again. Pin it, or change the policy.")
+
+
+def _trashed(registry: "Registry", name: str) -> list[str]:
+    if parse_target(name).run:
+        return [name]
+    if found := registry.trashed_runs(name):
+        return [run.ref for run in found]
+    raise NotFoundError(f"No run of {name} is in the trash.")
 
 
 @app.command(rich_help_panel="Tidy")

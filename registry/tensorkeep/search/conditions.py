@@ -14,7 +14,8 @@ MAX_LENGTH = 10_000
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’)"""  # noqa: RUF001
 _CONDITION = re.compile(
     rf"""\s*({_QUOTED}|[^\s=!<>,]+)\s*(==|!=|<=|>=|=|<|>)"""
-    rf"""\s*({_QUOTED}|\[[^\]]*\]|[^\s,=!<>"'][^\s,]*)(?:[\s,]+|$)(?:(?:and|&&?)\s+(?=\w))?""",
+    rf"""\s*({_QUOTED}|\[[^\]]*\]|[^\s,;&=!<>"'][^\s,;&]*)"""
+    r"(?:[\s,;&]+|$)(?:and\s+(?=[^\s=!<>]))?",
     re.IGNORECASE,
 )
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
@@ -48,6 +49,12 @@ class Condition:
         if own is None or wanted is None:
             return compare(_text(value), _text(self.value))
         return compare(own, wanted)
+
+    def suits(self, value: Any, *, as_text: bool = False) -> bool:
+        """Whether the condition seems to be about this value: both are numbers, or one text."""
+        if self._number is not None:
+            return number(value) is not None
+        return self.accepts(value, as_text=as_text) == (self.sign != "!=")
 
 
 def number(value: Any) -> float | None:
@@ -85,6 +92,11 @@ def parse(text: object) -> list[Condition]:
                 "value, as in optimizer.lr<0.01. All conditions must hold: there is no `or`."
             )
         condition = Condition(_unquoted(match[1]), match[2], _unquoted(match[3]))
+        if match[3] == condition.value and (sign := re.search(r"[*|]", condition.value)):
+            raise InvalidInputError(
+                f"{match[0].strip()!r:.80} has a {sign[0]}, but there are no wildcards and no "
+                "`or`. Quote the value if you mean that very text."
+            )
         if condition.sign[0] in "<>" and number(condition.value) is None:
             raise InvalidInputError(
                 f"{match[0].strip()!r} compares with {condition.value!r}, which is no number. "

@@ -1,12 +1,12 @@
 """Which runs a `where` lets through, and the order that a `sort` puts them in."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple, get_args
 
 from tensorkeep.configs import flatten_config
-from tensorkeep.errors import NotFoundError
+from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.metrics.standing import Standing
 from tensorkeep.records import RunStatus
 from tensorkeep.refs import Ranking, nearest
@@ -29,8 +29,12 @@ Column = dict[int, list[Any]]
 """What a key stands for, by the id of each run that has it. `lr` may be several config values."""
 
 
+def _values(column: Column) -> Iterator[Any]:
+    return (value for values in column.values() for value in values)
+
+
 class Search:
-    """A key means the same for all runs: the first kind of thing that any of them has by it."""
+    """A key means the same for all runs: the first kind of thing by that name that suits."""
 
     def __init__(
         self,
@@ -59,33 +63,63 @@ class Search:
         if key == "status" and condition.value.casefold() not in get_args(RunStatus):
             hint = nearest(condition.value, get_args(RunStatus), "statuses")
             raise NotFoundError(f"No run can have the status {condition.value!r}. {hint}")
-        kinds = self._status, self._config, self._metric, self._tag, self._own
-        kind, column = self._first(key, kinds)
-        text = kind in (self._tag, self._own)
+        column, text = self._meaning(condition)
+        if re.fullmatch(r"\[.*,.*\]", condition.value) and not any(
+            str(value).startswith(("[", "(")) for value in _values(column)
+        ):
+            raise InvalidInputError(
+                f"No run's {key} is a list, and {condition.value:.80} does not mean any of these. "
+                "To leave out several values, give a condition with != for each."
+            )
         return {
             run_id
             for run_id, values in column.items()
             if any(condition.accepts(value, as_text=text) for value in values)
         }
 
+    def _meaning(self, condition: Condition) -> tuple[Column, bool]:
+        """What the key stands for, and whether that is text.
+
+        A config often has a `loss` or a `model.name`. Neither may hide the metric from `loss<1`,
+        or the run's own name from `name!=trial_7`.
+        """
+        first = None
+        for kind in (self._status, self._config, self._metric, self._tag, self._own):
+            if column := kind(condition.key):
+                text = kind in (self._tag, self._own)
+                if kind == self._status or any(
+                    condition.suits(value, as_text=text) for value in _values(column)
+                ):
+                    return column, text
+                first = first or (column, text)
+        if first is None:
+            raise self._unknown(condition.key)
+        return first
+
     def _scores(self, sort: Ranking) -> dict[int, float]:
-        def best(key: str) -> Column:
-            return self._metric(f"{key}:{sort.direction}")
+        key, pick = sort.metric, min if sort.direction == "min" else max
 
-        _, column = self._first(sort.metric, (best, self._config, self._tag))
-        pick = min if sort.direction == "min" else max
-        numbers = {i: [x for x in map(number, each) if x is not None] for i, each in column.items()}
-        return {run_id: pick(values) for run_id, values in numbers.items() if values}
+        def scores(column: Column) -> dict[int, float]:
+            found = {i: [x for x in map(number, xs) if x is not None] for i, xs in column.items()}
+            return {run_id: pick(values) for run_id, values in found.items() if values}
 
-    def _first(self, key: str, kinds: Iterable[Callable[[str], Column]]) -> tuple[object, Column]:
-        for kind in kinds:
-            if column := kind(key):
-                return kind, column
+        if column := self._metric(str(sort)):
+            return scores(column)
+        columns = self._config(key), self._tag(key), self._status(key), self._own(key)
+        if found := scores(columns[0]) or scores(columns[1]):
+            return found
+        if not any(columns):
+            raise self._unknown(key)
+        metrics = {*self._metrics()}
+        hint = f" {nearest(key, metrics, 'metrics')}" if metrics else ""
+        raise NotFoundError(f"No run has a number for {key!r}, so it cannot rank them.{hint}")
+
+    def _unknown(self, key: str) -> NotFoundError:
         known = {"status", "name", "project", *self._metrics()}
         known.update(name for config in self._configs.values() for name in config)
         known.update(f"tags.{name}" for run in self._runs for name in run.tags)
         hint = nearest(re.sub(r"^(config|metrics)\.|:(min|max)$", "", key), known, "keys")
-        raise NotFoundError(f"No run has a config key, tag or metric {key!r}. {hint}")
+        return NotFoundError(f"No run has a config key, tag or metric {key!r}. {hint}")
 
     def _status(self, key: str) -> Column:
         return {run.id: [run.status] for run in self._runs} if key == "status" else {}

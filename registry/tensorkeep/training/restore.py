@@ -1,5 +1,6 @@
 """`Run.restore`: a checkpoint that cannot be used is an error that names one that can."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -17,9 +18,23 @@ from tensorkeep.signals import Until, postponed
 from tensorkeep.weights.load.into_state import Restore, SlimmedError
 from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
+log = logging.getLogger("tensorkeep")
+
+
+def can_resume(backend: Backend, run: Target) -> bool:
+    """Whether it has a checkpoint. If it has lost them all, as to `best_runs`, that is warned of."""
+    if backend.checkpoints.find(run):
+        return True
+    if any(event.action == "remove" for event in backend.retention.audit(run, 1000)):
+        try:
+            backend.checkpoints.get(str(run))
+        except NotFoundError as error:
+            log.warning("Nothing was restored, so training starts over. %s", error)
+    return False
+
 
 def restore(backend: Backend, run: Target, state: Any, ref: str | None) -> Checkpoint | None:
-    if ref is None and not backend.checkpoints.find(run):
+    if ref is None and not can_resume(backend, run):
         return None
 
     def load(stored: StoredCheckpoint) -> Checkpoint:
@@ -40,7 +55,7 @@ def restore_together(
     plan = partial(RankRestore, state=state, rank=ranks.rank)
 
     def choose() -> Checkpoint | None:
-        if ref is None and not backend.checkpoints.find(run):
+        if ref is None and not can_resume(backend, run):
             return None
         return stack.enter_context(leased(backend.holds, ref or str(run)))
 

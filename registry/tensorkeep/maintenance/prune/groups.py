@@ -79,6 +79,7 @@ def outranked(tx: Tx, project: Target, keep: Keep) -> dict[int, str]:
         kind, _, name = lock.subject.partition(" ")
         if kind == "import" and (run := runs.named(tx, parse_run(name))):
             unfinished.add(run.id)
+    unfinished.update(run.id for run in runs.in_doubt(tx, project))
     found = {r: standings.of(tx, project, r.metric, finished=True) for r in rankings(keep)}
     holding = checkpoints.runs_holding_any(tx, project) - unfinished
     return best_runs.outranked(found, holding, keep.best_runs or 0)
@@ -121,13 +122,22 @@ def find_groups(
             ranks = policy and policy.best_runs and shared and (joint or run.status == "finished")
             losers = outranked(tx, Target(run.project), policy) if policy and ranks else {}
             groups[scope] = RunGroup(scope, policy, version, [], tx.now, holdings, losers, among)
+            if ranks and not one_run and (doubted := runs.in_doubt(tx, scope)):
+                groups[scope].warnings.append(
+                    f"best_runs takes nothing from the runs of {scope} that a rebuild recovered, "
+                    f"since they may be waiting to resume: {_some([r.name for r in doubted])}. "
+                    "Resume them, or remove them with `tensorkeep rm --run`."
+                )
         groups[scope].members.append((run, rows[run.id]))
     for project, names in exempt.items() if not (one_run or among) else ():
         if "best_runs" in getattr(every.get(str(project)), "rules", ()):
             first = next(g for g in groups.values() if g.scope.project == project.project)
             first.warnings.append(
                 f"best_runs takes nothing from the runs of {project} that have a policy of their "
-                f"own: {', '.join(names[:5])}{' and others' if names[5:] else ''}. `tensorkeep "
-                "policy clear RUN` has one follow the project's."
+                f"own: {_some(names)}. `tensorkeep policy clear RUN` has one follow the project's."
             )
     return list(groups.values())
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (" and others" if names[5:] else "")

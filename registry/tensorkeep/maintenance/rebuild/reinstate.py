@@ -90,6 +90,7 @@ def _insert(tx: Tx, manifest: Manifest, target: Target, history: History) -> Non
     runs.update(tx, run_id, updated=tx.now)
     if label.file is None:
         runs.update(tx, run_id, config=label.config, signature=label.signature)
+        runs.doubt_status(tx, run_id)
         messages.leave(tx, run_id, "checkpoint", manifest.id)
     checkpoints.insert(tx, manifest, run_id, history.rank or 0, history.generation, logged=False)
 
