@@ -4,21 +4,38 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test lint stress bench
+EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+OLDEST := .tools/oldest
+
+.PHONY: install demo test test-oldest lint stress bench
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[postgres,s3,server,lightning,transformers,dev]'
+	$(PIP) --editable $(EVERYTHING)
 	@touch $@
 
 demo: install
 	$(BIN)/tensorkeep demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+# Every library at its lower bound. conda-forge has that torch without CUDA.
+$(OLDEST)/installed: pyproject.toml
+	test -d $(OLDEST) || micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) \
+		--channel conda-forge python=3.11 pip pytorch-cpu=2.5.1 numpy=1.26.4
+	grep -oE '"[a-z][][a-z0-9-]*>=[0-9.]+"' pyproject.toml \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/; /^hatchling/d' > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint $(OLDEST)/constraints.txt --editable $(EVERYTHING)
+	@touch $@
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python $(PYTEST)
 
 lint: install
 	$(BIN)/ruff check

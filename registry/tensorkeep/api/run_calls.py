@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensorkeep import records
 from tensorkeep.annotations import changes
 from tensorkeep.api.base import Calls, name_of, project_of, run_of, target_of
+from tensorkeep.installed import needed_for
 from tensorkeep.records import RunInfo
 from tensorkeep.refs import (
     Target,
@@ -87,7 +88,8 @@ class RunCalls(Calls):
         Example:
             registry.table("sweep", sort="val_loss:min").plot.scatter("config.lr", "val_loss:min")
         """
-        import pandas
+        with needed_for("`table`"):
+            import pandas
 
         columns, found = rows(self._search(project, where, sort), sort)
         return pandas.DataFrame(found, columns=columns)

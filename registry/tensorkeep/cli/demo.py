@@ -10,6 +10,7 @@ import typer
 from tensorkeep.cli import output
 from tensorkeep.cli.output import say
 from tensorkeep.cli.ui import ui
+from tensorkeep.installed import FULL, needed_for
 from tensorkeep.units import format_size
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def demo(
 
 def _tour(registry: "Registry") -> None:
     say(f"Training a small CNN on handwritten digits, into {registry.url}", "bold")
-    with output.progress("Loading torch"):
+    with needed_for("The demo", FULL), output.progress("Loading torch"):
         from tensorkeep.demo.scenario import Scenario, unused_project
 
     scenario = Scenario(registry, unused_project(registry), output.progress)

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,11 +26,11 @@ from tensorkeep.cli import (
     ui,
 )
 from tensorkeep.errors import TensorkeepError
+from tensorkeep.installed import own_version
 
 app = typer.Typer(
     help="A checkpoint registry for PyTorch teams.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 for _group in (
@@ -53,6 +53,12 @@ for _group in (
     app.add_typer(_group.app)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tensorkeep {own_version()}")
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     context: typer.Context,
@@ -64,8 +70,21 @@ def _options(
             "By default $TENSORKEEP_URL, else ./.tensorkeep.",
         ),
     ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
 ) -> None:
     context.obj = url
+
+
+def _hide_types_of_flags(command: Any) -> None:
+    """Typer's help puts `<bool>` beside a flag, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for child in getattr(command, "commands", {}).values():
+        _hide_types_of_flags(child)
 
 
 class _Warnings(logging.Handler):
@@ -80,8 +99,10 @@ def main() -> None:
     log = logging.getLogger("tensorkeep")
     log.addHandler(_Warnings(logging.WARNING))
     log.propagate = False
+    command = typer.main.get_command(app)
+    _hide_types_of_flags(command)
     try:
-        app(prog_name="tensorkeep")
+        command(prog_name="tensorkeep")
     except TensorkeepError as error:
         output.warn(error, "red")
         sys.exit(1)

@@ -32,7 +32,7 @@ RefArgument = Annotated[
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="As [project/]name.")]
 TARGET = "A run, or project/ for a whole project."
 AnyTarget = Annotated[
-    str | None, typer.Argument(metavar="[TARGET]", help=f"{TARGET} By default, all.")
+    str | None, typer.Argument(metavar="TARGET", help=f"{TARGET} By default, all.")
 ]
 Where = Annotated[
     str | None,

@@ -24,7 +24,7 @@ _STATUS_COLOURS = {"running": "green", "failed": "red", "interrupted": "yellow",
 def runs(
     context: typer.Context,
     within: Annotated[
-        str | None, typer.Argument(metavar="[PROJECT]", help="By default, all projects.")
+        str | None, typer.Argument(metavar="PROJECT", help="By default, all projects.")
     ] = None,
     project: Annotated[str | None, typer.Option(help="The same as PROJECT.")] = None,
     where: output.Where = None,

@@ -7,7 +7,8 @@ import typer
 
 from tensorkeep.cli import output
 from tensorkeep.cli.maintain import one_pass
-from tensorkeep.errors import InvalidInputError, NotFoundError, UnavailableError
+from tensorkeep.errors import InvalidInputError, NotFoundError
+from tensorkeep.installed import needed_for
 from tensorkeep.records import Token, TokenScope
 from tensorkeep.refs import check_name
 from tensorkeep.settings import registry_url
@@ -40,13 +41,9 @@ def serve(
     """Serve the registry over HTTP, to trainers, evaluators and readers."""
     interval = None if schedule is None else parse_duration(schedule, "--schedule")
     backend = output.backend(context)
-    try:
+    with needed_for("The server", "Install the full tensorkeep with its `server` extra."):
         from tensorkeep.server.app import serve
         from tensorkeep.server.schedule import scheduled
-    except ImportError as error:
-        raise UnavailableError(
-            f"The server needs {error.name}. Install tensorkeep with its `server` extra."
-        ) from None
 
     def announce(address: str) -> None:
         output.say(f"Serving {backend.label} at {address} (Ctrl+C stops it).")

@@ -8,6 +8,7 @@ import typer
 
 from tensorkeep.cli import output
 from tensorkeep.errors import NotFoundError
+from tensorkeep.installed import FULL, needed_for
 
 app = typer.Typer()
 
@@ -39,8 +40,10 @@ def ui(
 ) -> None:
     """Serve the dashboard."""
     from tensorkeep.api.registry import backend_of
-    from tensorkeep_dashboard.context import Context
-    from tensorkeep_dashboard.server import serve
+
+    with needed_for("The dashboard", FULL):
+        from tensorkeep_dashboard.context import Context
+        from tensorkeep_dashboard.server import serve
 
     folders = tuple(folder.expanduser().resolve() for folder in data or ())
     for folder in folders:

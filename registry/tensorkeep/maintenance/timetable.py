@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from cronsim import CronSim, CronSimError
-
 from tensorkeep.errors import InvalidInputError
+from tensorkeep.installed import needed_for
 from tensorkeep.units import parse_duration
 
 Timetable = Callable[[datetime | None, datetime], datetime]
@@ -19,6 +18,9 @@ def every(interval: str) -> Timetable:
 
 
 def by_cron(expression: str) -> Timetable:
+    with needed_for("--cron"):
+        from cronsim import CronSim, CronSimError
+
     def due(last: datetime | None, now: datetime) -> datetime:
         try:
             return next(CronSim(expression, now))

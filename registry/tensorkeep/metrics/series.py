@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorkeep.installed import needed_for
 from tensorkeep.metrics.chunks import Segment
 from tensorkeep.records import Summary, record
 
@@ -69,7 +70,8 @@ class Series:
         """
         if len(self) <= points:
             return self
-        from tsdownsample import MinMaxDownsampler
+        with needed_for("`downsample`"):
+            from tsdownsample import MinMaxDownsampler
 
         bins = max(points // 2, 2)
         is_finite = np.isfinite(self.values)

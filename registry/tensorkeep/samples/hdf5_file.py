@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers Blosc, bitshuffle, LZ4, Zstandard and others)
 from h5py import h5f
 
 from tensorkeep.errors import (
@@ -18,6 +17,10 @@ from tensorkeep.errors import (
     TensorkeepError,
     UnavailableError,
 )
+
+# It registers Blosc, bitshuffle, LZ4, Zstandard and others. Without it, `check_filters` speaks up.
+with suppress(ModuleNotFoundError):
+    import hdf5plugin  # noqa: F401
 
 # Within a process, HDF5 shares one open file among all handles that use the same driver, and
 # demands that their flags match. Its log driver with logging off acts like the default driver, but

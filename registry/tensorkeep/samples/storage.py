@@ -41,7 +41,8 @@ def check_filters(dataset: h5py.Dataset) -> None:
         if not h5z.filter_avail(code):
             raise InvalidInputError(
                 f"{dataset.name} needs the {name} filter (id {code}), which is not installed."
-                " Put its plugin in $HDF5_PLUGIN_PATH, or write the file with another compression."
+                " Run `pip install hdf5plugin`, which has the common ones, put its plugin in"
+                " $HDF5_PLUGIN_PATH, or write the file with another compression."
             )
 
 

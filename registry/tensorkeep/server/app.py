@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from importlib.metadata import version
 
 import uvicorn
 from anyio.to_thread import current_default_thread_limiter
@@ -22,6 +21,7 @@ from tensorkeep.backend.http import wire
 from tensorkeep.backend.local.backend import LocalBackend, open_local
 from tensorkeep.catalog import schema, tokens
 from tensorkeep.errors import CorruptError, InvalidInputError, TensorkeepError, UnavailableError
+from tensorkeep.installed import own_version
 from tensorkeep.records import Token
 from tensorkeep.server.access import Access, Caller
 from tensorkeep.server.monitoring import Meters
@@ -110,7 +110,7 @@ def application(backend: LocalBackend) -> ASGIApp:
     meters = Meters()
     app: FastAPI = FastAPIOffline(
         title="tensorkeep",
-        version=version("tensorkeep"),
+        version=own_version(),
         description="The runs and checkpoints of one registry.",
         redoc_url=None,
         static_url=_ASSETS,

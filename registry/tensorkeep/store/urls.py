@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tensorkeep.errors import InvalidInputError, UnavailableError
+from tensorkeep.errors import InvalidInputError
+from tensorkeep.installed import needed_for
 from tensorkeep.store.base import Store
 from tensorkeep.store.folder import FolderStore
 
@@ -20,10 +21,6 @@ def canonical(url: str) -> str:
 def open_store(url: str) -> Store:
     if not url.startswith("s3://"):
         return FolderStore(Path(url))
-    try:
+    with needed_for("S3", "Install tensorkeep with its `s3` extra."):
         from tensorkeep.store.s3 import S3Store
-    except ImportError:
-        raise UnavailableError(
-            "S3 needs obstore. Install tensorkeep with its `s3` extra."
-        ) from None
     return S3Store(url)

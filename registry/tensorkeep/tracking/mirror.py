@@ -1,6 +1,7 @@
 """The MLflow mirror as the rest of tensorkeep sees it. MLflow itself runs in a worker process."""
 
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from tensorkeep.catalog import outbox
 from tensorkeep.errors import InvalidInputError, TensorkeepError, UnavailableError
+from tensorkeep.installed import FULL, version_of
 from tensorkeep.maintenance.protection import NO_ANSWER, no_answer, no_answer_cause
 from tensorkeep.records import Checkpoint, ModelVersion, SyncReport
 from tensorkeep.repository.repository import Repository
@@ -25,6 +27,13 @@ _WARN_AGAIN_SECONDS = 3600.0
 _SWITCHED_OFF = no_answer(
     "it was when the mirror was switched off; `tensorkeep sync --forget` ends that"
 )
+_OLDEST_MLFLOW = (3, 1)
+
+
+def _lacks_mlflow() -> bool:
+    """Whether the worker cannot run here. Messages then wait for an install where it can."""
+    found = version_of("mlflow") or "0.0"
+    return tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_MLFLOW
 
 
 class Mirror:
@@ -50,6 +59,8 @@ class Mirror:
         The messages of `run_ids` are sent even if this process drops the registry, or ends, right
         away.
         """
+        if _lacks_mlflow():
+            return
         try:
             self._uri = self._uri or self.settings.uri
             if self._uri:
@@ -62,9 +73,15 @@ class Mirror:
         """Give MLflow a short while to take the run's backlog."""
         exit_flush.of(self._repo.location.url).drop(run_id)
         try:
-            if main_uri := self.settings.uri:
-                uri = self._repo.query(lambda tx: outbox.destination(tx, run_id))
+            if not (main_uri := self.settings.uri):
+                return
+            uri = self._repo.query(lambda tx: outbox.destination(tx, run_id))
+            if not _lacks_mlflow():
                 self._call(main_uri, "finish", run_id, limit=_CLOSE_SECONDS, about=uri)
+            elif sqlite_uris.sqlite_file(uri or main_uri) is None:
+                self._warn(
+                    "This run reaches MLflow at the next `tensorkeep sync` by a full install."
+                )
         except TensorkeepError as error:
             log.warning("%s Nothing is lost: `tensorkeep sync` sends what is left.", error)
 
@@ -142,6 +159,11 @@ class Mirror:
         Calls that a user asked for have no `limit`, and are more patient.
         """
         databricks.refuse(main, "The registry's tracking URI")
+        if _lacks_mlflow():
+            oldest = ".".join(map(str, _OLDEST_MLFLOW))
+            raise UnavailableError(
+                f"Talking to MLflow needs mlflow {oldest} or later, which is not installed. {FULL}"
+            )
         uri, patience = about or main, _COMMAND_PATIENCE
         if limit is not None and sqlite_uris.sqlite_file(uri) is None:
             patience = _UNREACHABLE_SECONDS

@@ -6,23 +6,18 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from tensorkeep.configs import redacted_text
+from tensorkeep.installed import own_version, version_of
 
-_LIBRARIES = ("tensorkeep", "torch", "numpy", "lightning", "transformers", "mlflow")
+_LIBRARIES = ("torch", "numpy", "lightning", "transformers", "mlflow")
 
 
-@cache
 def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    found = {"python": platform.python_version(), "tensorkeep": own_version()}
+    return found | {name: version for name in _LIBRARIES if (version := version_of(name))}
 
 
 def _git_commit() -> str | None:
@@ -42,7 +37,7 @@ def describe() -> dict[str, Any]:
         "host": socket.gethostname(),
         "git_commit": _git_commit(),
         "command": redacted_text(shlex.join(sys.orig_argv)),
-        "versions": dict(_versions()),
+        "versions": _versions(),
     }
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tensorkeep.configs import flatten_config, redacted
 from tensorkeep.errors import InvalidInputError, MismatchError, NotFoundError
+from tensorkeep.installed import needed_for
 from tensorkeep.records import Diff, TensorChange, TensorInfo, TensorSummary
 from tensorkeep.weights import entries
 from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
@@ -19,8 +20,10 @@ _STRIDE = 1 << 20
 
 
 def _dtype(name: str) -> Any:
-    import ml_dtypes
-
+    with suppress(TypeError):
+        return np.dtype(name)
+    with needed_for(f"Reading values of dtype {name}"):
+        import ml_dtypes
     try:
         return np.dtype(vars(ml_dtypes).get(name, name))
     except TypeError:
