@@ -3,58 +3,21 @@
 import json
 import os
 import re
-import site
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import tensorkeep as tk
 from tests.dashboard.browser import chromium, dashboard
+from tests.environments import ROOT, Environment, run
 from tests.states import saved
 
 pytestmark = pytest.mark.timeout(600)
 
 
-def run(*command, **options):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A new environment's bin folder. It borrows this one's libraries, but not the checkout."""
-    folder = tmp_path_factory.mktemp("wheel")
-    run(
-        sys.executable,
-        "-m",
-        "hatchling",
-        "build",
-        "-t",
-        "wheel",
-        "-d",
-        folder,
-        cwd=Path(__file__).parents[1],
-    )
-    run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
-    python = folder / "venv" / "bin" / "python"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        *folder.glob("*.whl"),
-    )
-    (packages,) = folder.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    found = run(python, "-c", "import tensorkeep; print(tensorkeep.__file__)", cwd=folder)
-    assert found.startswith(str(packages))
-    return python.parent
+    return Environment(tmp_path_factory.mktemp("wheel"), ROOT, "--no-compile").bin
 
 
 def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
@@ -64,6 +27,7 @@ def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
     from playwright.sync_api import expect
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PATH", f"{installed}{os.pathsep}{os.environ['PATH']}")
     registry = tk.Registry("registry")
     # The worst of its project, so a `best_runs` there would take its checkpoint.
