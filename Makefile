@@ -7,6 +7,8 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
 OLDEST := .tools/oldest
+OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
+THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors
 
 .PHONY: install demo test test-oldest lint stress bench
 
@@ -26,12 +28,16 @@ test: install
 
 # Every library at its lower bound. conda-forge has that torch without CUDA.
 $(OLDEST)/installed: pyproject.toml
-	test -d $(OLDEST) || micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) \
-		--channel conda-forge python=3.11 pip pytorch-cpu=2.5.1 numpy=1.26.4
+	rm -rf $(OLDEST)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) --channel conda-forge \
+		python=3.11 pip pytorch-cpu=2.5.1 numpy=1.26.4
 	grep -oE '"[a-z][][a-z0-9-]*>=[0-9.]+"' pyproject.toml \
 		| sed -E 's/"|\[.*\]//g; s/>=/==/; /^hatchling/d' > $(OLDEST)/constraints.txt
-	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--constraint $(OLDEST)/constraints.txt --editable $(EVERYTHING)
+	$(OLDEST_PIP) --quiet --constraint $(OLDEST)/constraints.txt $(THEIRS)
+	$(OLDEST_PIP) --dry-run '.[postgres,s3,server]' ./skinny > $(OLDEST)/plan.txt
+	@echo "Checking that a plain install replaces none of: $(THEIRS)"
+	@! grep '^Would install' $(OLDEST)/plan.txt | grep -io $(THEIRS:%=-e ' %-[0-9][0-9.]*')
+	$(OLDEST_PIP) --quiet --constraint $(OLDEST)/constraints.txt --editable $(EVERYTHING)
 	@touch $@
 
 test-oldest: $(OLDEST)/installed
