@@ -4,9 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from tensorkeep.backend.names import Followed
 from tensorkeep.cli import output
@@ -22,7 +23,17 @@ _FUNCTION = "PKG.MOD:FUNCTION"
 _CLASSES_SHOWN = 12
 
 
-@app.command("eval", rich_help_panel="Evaluate")
+class _Command(TyperCommand):
+    """Lets `--amp` stand without a dtype, for which Typer has no setting."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # The word after --amp is its dtype only if that word is not needed as REF.
+        bare = ["--amp=auto" if each == "--amp" else each for each in args]
+        _, left_over, _ = self.make_parser(ctx).parse_args([*bare])
+        return super().parse_args(ctx, args if left_over else bare)
+
+
+@app.command("eval", cls=_Command, rich_help_panel="Evaluate")
 def evaluate(
     context: typer.Context,
     ref: output.RefArgument,
@@ -40,7 +51,7 @@ def evaluate(
         str | None,
         typer.Option(metavar="FIELD", help="The images. By default the signature's, else 'image'."),
     ] = None,
-    label: Annotated[str, typer.Option(metavar="FIELD", help="The true classes.")] = "label",
+    label: Annotated[str, typer.Option(metavar="FIELD", help="The true classes or masks.")] = "label",
     fn: Annotated[
         str | None,
         typer.Option(
@@ -51,8 +62,19 @@ def evaluate(
     device: Annotated[
         str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
     ] = "auto",
-    amp: Annotated[bool, typer.Option("--amp", help="Use mixed precision.")] = False,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples at a time.")] = 64,
+    amp: Annotated[
+        Literal["auto", "float16", "fp16", "bfloat16", "bf16"] | None,
+        typer.Option(
+            metavar="[DTYPE]",
+            help="Use mixed precision: float16 or bfloat16. Alone, the device's usual one.",
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Samples at a time. By default 64, or fewer for large masks."
+        ),
+    ] = None,
     key: output.Key = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Score each checkpoint of a run, until the run ends.")
@@ -68,14 +90,14 @@ def evaluate(
 ) -> None:
     """Score a checkpoint, and record the results on it."""
     from tensorkeep.backend.leases import leased
-    from tensorkeep.evaluate.watcher import CLASSIFIER, results, watching
+    from tensorkeep.evaluate.watcher import BUILT_IN, results, watching
 
     if (data is None) == (fn is None):
-        raise InvalidInputError("Give either --data, to score a classifier, or --fn.")
+        raise InvalidInputError("Give either --data, to score against classes or masks, or --fn.")
     watch = watch or until_finished
     if watch and "@" in ref:
         raise InvalidInputError(f"--watch takes a run, not the checkpoint {ref}. Drop the '@…'.")
-    backend, name = output.backend(context), fn or CLASSIFIER
+    backend, name = output.backend(context), fn or BUILT_IN
 
     with ExitStack() as stack:
         # Protect the checkpoints first: a run could prune them while torch is being imported.
@@ -87,12 +109,11 @@ def evaluate(
             run = Target(checkpoint.project, checkpoint.run)
 
         from tensorkeep.evaluate.blame import score_fairly
-        from tensorkeep.evaluate.classifier import Classification
-        from tensorkeep.evaluate.evaluator import set_up
+        from tensorkeep.evaluate.evaluator import data_scorer, set_up
 
-        scoring = Classification(data, input, label, batch_size, amp) if data else name
+        scoring = data_scorer(data, input, label, batch_size, amp or False) if data else name
         with _quiet(as_json):
-            evaluator = set_up(backend, run, model, scoring, device, key, amp)
+            evaluator = set_up(backend, run, model, scoring, device, key, amp or False)
 
         def score(ref: str) -> "Scored":
             # No bar for --fn, because the user's function may draw its own.
@@ -103,7 +124,7 @@ def evaluate(
         if watch:
             _follow(backend, run, results(backend, run, name, score, until_finished), as_json)
         else:
-            _show(score(checkpoint.ref), as_json, matrix=True)
+            _show(score(checkpoint.ref), as_json, by_class=True)
 
 
 def _quiet(as_json: bool) -> AbstractContextManager[object]:
@@ -116,7 +137,7 @@ def _follow(backend: "Backend", run: Target, results: Iterator["Scored"], as_jso
     output.warn(f"Watching {run}.", "dim")
     failed, followed = [], Followed(backend.runs, run)
     for result in results:
-        _show(result, as_json, matrix=False)
+        _show(result, as_json, by_class=False)
         sys.stdout.flush()
         failed.append(bool(result.error))
     run = followed.look()
@@ -130,17 +151,40 @@ def _follow(backend: "Backend", run: Target, results: Iterator["Scored"], as_jso
         raise typer.Exit(1)
 
 
-def _show(result: "Scored", as_json: bool, *, matrix: bool) -> None:
+def _show(result: "Scored", as_json: bool, *, by_class: bool) -> None:
     if as_json:
         output.print_json(result)
     elif result.error:
         named = str(result.checkpoint) in result.error
         output.warn(f"Failed{'' if named else f' on {result.checkpoint}'}: {result.error}", "red")
     else:
-        output.say(f"{result.checkpoint}  {output.numbers(result.metrics)}")
-        if matrix and result.details.get("confusion"):
+        details = result.details
+        # A segmentation's two means come first, and its figures by class are for the table.
+        metrics = dict([*result.metrics.items()][: 2 if "dice" in details else None])
+        output.say(f"{result.checkpoint}  {output.numbers(metrics)}")
+        if by_class and details.get("confusion"):
             output.say()
-            _confusion(result.details["labels"], result.details["confusion"])
+            _confusion(details["labels"], details["confusion"])
+        elif by_class and "dice" in details:
+            output.say()
+            _overlaps(details)
+
+
+def _overlaps(details: dict[str, Any]) -> None:
+    """Print each foreground class's Dice and IoU, and what did not count."""
+    _, *classes = zip(*(details[key] for key in ("labels", "samples", "dice", "iou")), strict=True)
+    rows = (
+        [name, f"{count:,}", *(f"{value:.4f}" if count else "·" for value in values)]
+        for name, count, *values in classes
+    )
+    output.table(["class", ">samples", ">Dice", ">IoU"], rows)
+    output.say()
+    if empty := details["empty_samples"]:
+        output.say(f"Left out: {output.count(empty, 'sample')} with no true foreground.", "dim")
+    if ignored := details["ignored_pixels"]:
+        output.say(f"Left out: {output.count(ignored, 'pixel')} of 255, -1 or -100.", "dim")
+    worst = (f"{each['index']} (Dice {each['dice']:.3f})" for each in details["worst_cases"][:3])
+    output.say(f"Worst samples: {', '.join(worst)}.", "dim")
 
 
 def _confusion(labels: list[str], counts: list[list[int]]) -> None:

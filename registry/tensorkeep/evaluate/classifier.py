@@ -1,66 +1,43 @@
 """Score a classifier on the samples of an HDF5 file."""
 
 import os
-import posixpath
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensorkeep.errors import InvalidInputError
+from tensorkeep.evaluate import outputs
+from tensorkeep.evaluate.inference import Amp, predict
 from tensorkeep.evaluate.inputs import model_input
-from tensorkeep.evaluate.outputs import class_scores
-from tensorkeep.samples.sequence import Samples
+from tensorkeep.evaluate.labelled_file import BATCH_SIZE, LabelledFile, batches
+from tensorkeep.evaluate.scores import WORST_SAMPLES, Scores
 from tensorkeep.tasks import Progress
 from tensorkeep.weights.signature import Signature
 
-WORST_SAMPLES = 32
 MAX_CONFUSION_CLASSES = 1000
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Metrics to record on a checkpoint, and details as plain JSON values."""
-
-    metrics: dict[str, float]
-    details: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
 class Classification:
-    """Scores a model against the labels in `data`. `input` defaults to the signature's.
-
-    An `input` such as "/val/image" also chooses the group that holds the samples.
-    """
+    """Scores a model against the labels in `data`. `input` defaults to the signature's."""
 
     data: str | os.PathLike[str]
     input: str | None = None
     label: str = "label"
-    batch_size: int = 64
-    amp: bool = False
+    batch_size: int = BATCH_SIZE
+    amp: Amp = False
+
+    @cached_property
+    def file(self) -> LabelledFile:
+        return LabelledFile(self.data, self.input, self.label)
 
     def check(self, signature: Signature) -> None:
         """Read the first batch, to raise early an error that every checkpoint would run into."""
-        with self._samples as samples:
-            next(self._batches(samples, signature, 1))
-
-    @property
-    def _group(self) -> str:
-        return posixpath.dirname(self.input) if self.input and self.input[0] == "/" else "/"
-
-    @cached_property
-    def _samples(self) -> Samples:
-        try:
-            return Samples(self.data, group=self._group)
-        except InvalidInputError as error:
-            field = self.input or "image"
-            message = re.sub(r"group='(.*)'", lambda m: f"--input {m[1]}/{field}", str(error))
-            raise InvalidInputError(message) from error
+        next(batches(self._samples(signature), lambda _: 1))
 
     def __call__(
         self,
@@ -69,32 +46,24 @@ class Classification:
         signature: Signature,
         progress: Progress | None = None,
     ) -> Scores:
-        floats = (p.dtype for p in model.parameters() if p.is_floating_point())
-        dtype = next(floats, None)
         truths: list[torch.Tensor] = []
         guesses, losses, done = [], [], 0
-        model.eval()
-        with self._samples as samples, torch.no_grad():
-            for inputs, labels in self._batches(samples, signature, self.batch_size):
-                with torch.autocast(device.type, enabled=self.amp):
-                    output = model(inputs.to(device, dtype))
-                scores = _log_probabilities(output, len(inputs), signature)
-                classes = scores.shape[1]
-                self._check_range(labels, classes, done)
-                truths.append(torch.tensor(labels))
-                # argmax treats NaN as the greatest score, so mark such a sample with -1 instead.
-                guesses.append(torch.where(scores.isnan().any(1), -1, scores.argmax(1)))
-                losses.append(-scores.gather(1, truths[-1][:, None])[:, 0])
-                done += len(labels)
-                if progress:
-                    progress(done, len(samples))
+        for inputs, labels in batches(self._samples(signature), lambda _: self.batch_size):
+            output = predict(model, inputs, device, self.amp)
+            scores = _log_probabilities(output, len(inputs), signature)
+            classes = scores.shape[1]
+            self._check_range(labels, classes, done)
+            truths.append(torch.tensor(labels))
+            # argmax treats NaN as the greatest score, so mark such a sample with -1 instead.
+            guesses.append(torch.where(scores.isnan().any(1), -1, scores.argmax(1)))
+            losses.append(-scores.gather(1, truths[-1][:, None])[:, 0])
+            done += len(labels)
+            if progress:
+                progress(done, len(self.file))
 
         truth, guess, loss = map(torch.cat, (truths, guesses, losses))
         if (guess < 0).any():
-            raise InvalidInputError(
-                f"The model gives NaN or infinite scores for sample {int(guess.argmin())}."
-                " Its weights may have diverged, or the sample holds NaN."
-            )
+            raise outputs.diverged(int(guess.argmin()))
         return Scores(
             {
                 "eval/accuracy": float((truth == guess).double().mean()),
@@ -102,41 +71,16 @@ class Classification:
             },
             {
                 **_confusion(truth, guess, classes, signature),
-                "data": str(Path(self.data).expanduser().absolute()),
-                "input": self.input or signature.input,
+                **self.file.details(signature),
                 "worst": _worst(truth, guess, loss),
             },
         )
 
-    def _batches(
-        self, samples: Samples, signature: Signature, size: int
-    ) -> Iterator[tuple[torch.Tensor, list[int]]]:
-        """Yield inputs and labels. A batch ends early where the next image has another shape."""
-        if not len(samples):
-            raise InvalidInputError(f"{self.data} holds no samples to score.")
-        signature = replace(signature, input=self.input or signature.input)
+    def _samples(self, signature: Signature) -> Iterator[tuple[torch.Tensor, int]]:
+        signature = self.file.fed_by(signature)
         names = {name: position for position, name in enumerate(signature.labels)}
-        inputs: list[torch.Tensor] = []
-        labels: list[int] = []
-        for index, sample in enumerate(samples):
-            image = model_input(self._field(sample, signature.input, "--input", index), signature)
-            if inputs and (len(inputs) == size or image.shape != inputs[0].shape):
-                yield torch.stack(inputs), labels
-                inputs, labels = [], []
-            inputs.append(image)
-            labels.append(
-                self._class(self._field(sample, self.label, "--label", index), names, index)
-            )
-        yield torch.stack(inputs), labels
-
-    def _field(self, sample: dict[str, Any], name: str, flag: str, index: int) -> Any:
-        name = name.removeprefix(posixpath.join(self._group, ""))
-        if name not in sample:
-            raise InvalidInputError(
-                f"Sample {index} of {self.data} has no field {name!r}. Its fields are"
-                f" {', '.join(sample)}; choose one with {flag}."
-            )
-        return sample[name]
+        for index, (image, label) in enumerate(self.file.pairs(signature)):
+            yield model_input(image, signature), self._class(label, names, index)
 
     def _class(self, label: Any, names: dict[str, int], index: int) -> int:
         """The class number for a label, which is a number, a class name or a one-hot vector."""
@@ -152,7 +96,7 @@ class Classification:
             return int(array.argmax())
         shown = f"of shape {array.shape}" if array.ndim else repr(value)
         raise InvalidInputError(
-            f"Sample {index} of {self.data} has the label {shown}. A label is a class number,"
+            f"{self.file.describe(index)} has the label {shown}. A label is a class number,"
             " a one-hot vector or one of the names in the signature's labels."
         )
 
@@ -160,13 +104,13 @@ class Classification:
         for index, label in enumerate(labels, start=first):
             if not 0 <= label < classes:
                 raise InvalidInputError(
-                    f"Sample {index} of {self.data} has the label {label}, but the model scores"
+                    f"{self.file.describe(index)} has the label {label}, but the model scores"
                     f" {classes} classes. Number them from 0 to {classes - 1}."
                 )
 
 
 def _log_probabilities(output: Any, batch: int, signature: Signature) -> torch.Tensor:
-    scores = class_scores(output, signature.output).to("cpu").double()
+    scores = outputs.class_scores(output, signature.output).detach().to("cpu").double()
     shape = tuple(scores.shape)
     if shape[:1] != (batch,) or sum(length > 1 for length in shape[1:]) > 1:
         raise InvalidInputError(
@@ -174,19 +118,10 @@ def _log_probabilities(output: Any, batch: int, signature: Signature) -> torch.T
             " in the signature, or score with a function of your own: --fn pkg.mod:evaluate."
         )
     scores = scores.reshape(batch, -1)
-    if not signature.logits and ((scores < 0) | (scores > 1.01)).any():
-        raise InvalidInputError(
-            "The signature says that the scores are probabilities, but some are outside 0 to 1."
-            " Set logits=True."
-        )
+    outputs.check_scores(scores, signature)
     if scores.shape[1] == 1:  # A binary classifier gives the score of class 1 alone.
         other = torch.zeros_like(scores) if signature.logits else 1 - scores
         scores = torch.cat([other, scores], 1)
-    if signature.labels and len(signature.labels) != scores.shape[1]:
-        raise InvalidInputError(
-            f"The signature has {len(signature.labels)} labels, but the model scores"
-            f" {scores.shape[1]} classes. Give one label for each."
-        )
     # A probability rounded to 0 would make the mean loss infinite.
     return scores.log_softmax(1) if signature.logits else scores.clamp_min(1e-12).log()
 
@@ -199,7 +134,7 @@ def _confusion(
     if classes <= MAX_CONFUSION_CLASSES:
         counts = torch.bincount(truth * classes + guess, minlength=classes**2)
         matrix = counts.reshape(classes, classes).tolist()
-    return {"labels": list(signature.labels or map(str, range(classes))), "confusion": matrix}
+    return {"labels": outputs.class_names(signature, classes), "confusion": matrix}
 
 
 def _worst(truth: torch.Tensor, guess: torch.Tensor, loss: torch.Tensor) -> list[dict[str, Any]]:

@@ -15,9 +15,14 @@ from tensorkeep.backend.interface import Backend
 from tensorkeep.backend.leases import leased
 from tensorkeep.backend.reads import reading
 from tensorkeep.errors import InvalidInputError, TensorkeepError
-from tensorkeep.evaluate.classifier import Classification, Scores
+from tensorkeep.evaluate.classifier import Classification
+from tensorkeep.evaluate.inference import Amp, inference
+from tensorkeep.evaluate.labelled_file import BATCH_SIZE
+from tensorkeep.evaluate.scores import Scores
+from tensorkeep.evaluate.segmentation import Segmentation
 from tensorkeep.evaluate.user_functions import build_model, find_function, user_code
-from tensorkeep.evaluate.watcher import CLASSIFIER, Scored, SetupError
+from tensorkeep.evaluate.watcher import BUILT_IN, Scored, SetupError
+from tensorkeep.evaluate.worst_cases import attach
 from tensorkeep.metrics.values import as_floats
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import Target, ref_text
@@ -34,11 +39,11 @@ class FunctionScorer:
     """Scores with the user's own `function(model, device)`, which returns a dict of metrics."""
 
     function: Callable[..., Any]
-    amp: bool = False
+    amp: Amp = False
 
     def __call__(self, model: torch.nn.Module, device: torch.device, *_: object) -> Scores:
-        with torch.no_grad(), torch.autocast(device.type, enabled=self.amp):
-            metrics = self.function(model.eval(), device)
+        with inference(model, device, self.amp):
+            metrics = self.function(model, device)
         if not isinstance(metrics, Mapping) or not metrics:
             raise InvalidInputError(
                 f"The function returned {metrics!r:.60}. Return a dict such as {{'eval/iou': 0.7}}."
@@ -57,17 +62,20 @@ class Evaluator:
     build: Callable[[Munch], torch.nn.Module]
     scorer: Scorer
     device: torch.device
-    name: str = CLASSIFIER
+    name: str = BUILT_IN
     key: str | None = None
     _model: torch.nn.Module | None = None
 
     def __call__(self, ref: str, progress: Progress | None = None) -> Scored:
         with leased(self.backend.holds, ref) as checkpoint:
             scores = self._score(self.load(checkpoint), checkpoint, progress)
+            details = dict(scores.details or {})
+            if scores.arrays:
+                details["attachment"] = attach(self.backend, checkpoint, scores.arrays)
             recorded = self.backend.checkpoints.record(
-                checkpoint.ref, scores.metrics, self.name, scores.details
+                checkpoint.ref, scores.metrics, self.name, details
             )
-        return Scored(recorded, scores.metrics, scores.details or {})
+        return Scored(recorded, scores.metrics, details)
 
     def load(self, checkpoint: Checkpoint) -> torch.nn.Module:
         model = self._model_for(checkpoint)
@@ -107,18 +115,30 @@ def _signature_of(backend: Backend, run: Target) -> Signature:
     return Signature.from_dict(backend.runs.find(run)[0].signature or {})
 
 
+def data_scorer(
+    data: str | os.PathLike[str],
+    input: str | None = None,
+    label: str = "label",
+    batch_size: int | None = None,
+    amp: Amp = False,
+) -> Classification | Segmentation:
+    """The scoring that suits the file's labels."""
+    by_class = Classification(data, input, label, batch_size or BATCH_SIZE, amp)
+    return Segmentation(by_class.file, batch_size, amp) if by_class.file.holds_masks() else by_class
+
+
 def set_up(
     backend: Backend,
     run: Target,
     model: str,
-    scoring: Classification | str,
+    scoring: Classification | Segmentation | str,
     device: str,
     key: str | None,
-    amp: bool,
+    amp: Amp,
 ) -> Evaluator:
     """Import the user's functions and check the data, so that a mistake shows before any scoring.
 
-    `model` is a `pkg.mod:function`, and so is `scoring` unless it is a `Classification`.
+    `model` is a `pkg.mod:function`, and so is `scoring` unless it is from `data_scorer`.
     """
     chosen, build = pick_device(device), partial(build_model, find_function(model))
     if isinstance(scoring, str):
@@ -131,6 +151,6 @@ def set_up(
 def score_checkpoint(
     registry: Registry, ref: str | Checkpoint, model: torch.nn.Module, data: str | os.PathLike[str]
 ) -> Scored:
-    """Load the checkpoint into a classifier, score it on an HDF5 file, and record the result."""
-    scorer, cpu = Classification(data), torch.device("cpu")
+    """Load the checkpoint into the model, score it on an HDF5 file, and record the result."""
+    scorer, cpu = data_scorer(data), torch.device("cpu")
     return Evaluator(backend_of(registry), lambda _: model, scorer, cpu)(ref_text(ref))

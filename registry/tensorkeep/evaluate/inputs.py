@@ -12,10 +12,11 @@ from tensorkeep.weights.signature import CHANNELS, Signature
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
-def model_input(sample: Any, signature: Signature) -> torch.Tensor:
+def model_input(sample: Any, signature: Signature, *, arranged: bool = False) -> torch.Tensor:
     """Convert a sample to a tensor of channels, height and width. Colour is taken to be RGB.
 
-    A sample that is not an image, such as a vector of features, is only scaled.
+    A sample that is not an image, such as a vector of features, is only scaled. One that is
+    `arranged` has its channels first already, however many, and may be a volume.
     """
     array = np.asarray(sample)
     if array.dtype.kind not in "biuf":
@@ -24,14 +25,19 @@ def model_input(sample: Any, signature: Signature) -> torch.Tensor:
             " Choose another field with --input."
         )
     tensor = torch.from_numpy(array.astype(np.float32))
-    image = _channels_first(tensor)
+    if arranged:
+        fits = tensor.ndim == 3 and (not signature.layout or len(tensor) in (1, 3, 4))
+        image = tensor if fits else None
+    else:
+        image = _channels_first(tensor)
     if image is not None:
         tensor = _resized(_in_layout(image, signature.layout), signature)
     elif signature.layout or signature.size:
         channels = CHANNELS.get(signature.layout or "", "C")
         raise InvalidInputError(
             f"Input {signature.input!r} needs an image, of shape (1, {channels}, H, W), but a"
-            f" sample has shape {array.shape}. Give H×W, H×W×C or C×H×W with 1, 3 or 4 channels."
+            f" sample has shape {array.shape}. Give H×W, H×W×C or C×H×W with 1, 3 or 4 channels,"
+            " or take the layout and size out of the signature."
         )
     mean, std = (
         _per_channel(values, tensor, signature) for values in (signature.mean, signature.std)
@@ -79,9 +85,9 @@ def _per_channel(values: Any, sample: torch.Tensor, signature: Signature) -> tor
     numbers = torch.tensor(values)
     if numbers.ndim == 0:
         return numbers
-    if sample.ndim != 3 or len(sample) != len(numbers):
+    if sample.ndim not in (3, 4) or len(sample) != len(numbers):
         raise InvalidInputError(
             f"Input {signature.input!r} has a mean or std for {len(numbers)} channels, but a"
             f" sample has shape {tuple(sample.shape)}. Give the signature a layout."
         )
-    return numbers[:, None, None]
+    return numbers.reshape(-1, *[1] * (sample.ndim - 1))

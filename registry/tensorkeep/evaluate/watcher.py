@@ -24,7 +24,7 @@ from tensorkeep.store.layout import new_id
 
 log = logging.getLogger("tensorkeep")
 
-CLASSIFIER = "eval"
+BUILT_IN = "eval"
 """The name of the built-in evaluation. One by a user's function is named `pkg.mod:function`."""
 UNSCORABLE = (CorruptError, InvalidInputError, MismatchError, NotFoundError)
 """The errors that a checkpoint can cause."""

@@ -1,0 +1,100 @@
+"""Read inputs and their labels from an HDF5 file, in batches."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from tensorkeep.errors import InvalidInputError
+from tensorkeep.samples.sequence import Samples
+from tensorkeep.weights.signature import Signature
+
+BATCH_SIZE = 64
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LabelledFile:
+    """An `input` such as "/val/image" also chooses the group that holds the samples."""
+
+    path: str | os.PathLike[str]
+    input: str | None = None
+    label: str = "label"
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def holds_masks(self) -> bool:
+        """Whether the first label has a value for each pixel, rather than one class."""
+        with self._samples as samples:
+            first = samples[0] if len(samples) else {}
+        return np.squeeze(first.get(self._name(self.label), 0)).ndim > 1
+
+    def fed_by(self, signature: Signature) -> Signature:
+        """The signature, with the name of the input that is used."""
+        return replace(signature, input=self.input or signature.input)
+
+    def pairs(self, signature: Signature) -> Iterator[tuple[Any, Any]]:
+        """Each sample's input and label, as they are stored."""
+        if not len(self):
+            raise InvalidInputError(f"{self.path} holds no samples to score.")
+        with self._samples as samples:
+            for index, sample in enumerate(samples):
+                yield (
+                    self._field(sample, self.input or signature.input, "--input", index),
+                    self._field(sample, self.label, "--label", index),
+                )
+
+    def describe(self, index: int) -> str:
+        return f"Sample {index} of {self.path}"
+
+    def details(self, signature: Signature) -> dict[str, str]:
+        """The file and the field that the indices of samples refer to."""
+        path = Path(self.path).expanduser().absolute()
+        return {"data": str(path), "input": self.input or signature.input}
+
+    @property
+    def _group(self) -> str:
+        return posixpath.dirname(self.input) if self.input and self.input[0] == "/" else "/"
+
+    @cached_property
+    def _samples(self) -> Samples:
+        try:
+            return Samples(self.path, group=self._group)
+        except InvalidInputError as error:
+            field = self.input or "image"
+            message = re.sub(r"group='(.*)'", lambda m: f"--input {m[1]}/{field}", str(error))
+            raise InvalidInputError(message) from error
+
+    def _name(self, field: str) -> str:
+        return field.removeprefix(posixpath.join(self._group, ""))
+
+    def _field(self, sample: dict[str, Any], field: str, flag: str, index: int) -> Any:
+        if (name := self._name(field)) not in sample:
+            raise InvalidInputError(
+                f"{self.describe(index)} has no field {name!r}. Its fields are"
+                f" {', '.join(sample)}; choose one with {flag}."
+            )
+        return sample[name]
+
+
+def batches(
+    pairs: Iterable[tuple[torch.Tensor, T]], size: Callable[[torch.Tensor], int]
+) -> Iterator[tuple[list[torch.Tensor], list[T]]]:
+    """Inputs in batches of `size(input)`, which end early where the next has another shape."""
+    inputs: list[torch.Tensor] = []
+    labels: list[T] = []
+    for image, label in pairs:
+        if inputs and (len(inputs) >= size(image) or image.shape != inputs[0].shape):
+            yield inputs, labels
+            inputs, labels = [], []
+        inputs.append(image)
+        labels.append(label)
+    yield inputs, labels
