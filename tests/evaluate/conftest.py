@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 NETS = """
-import os, time
+import os, time, torch
 from pathlib import Path
 from torch import nn
 
@@ -23,6 +23,9 @@ def broken():
 
 def threshold(model, device):
     return {"threshold": model.bias[0], "on_cpu": device.type == "cpu"}
+
+def precision(model, device):
+    return {"eps": torch.finfo(model(torch.ones(1, 1)).dtype).eps}
 
 def wait():
     while not Path("go").exists():

@@ -119,7 +119,8 @@ def test_amp_runs_the_model_in_low_precision(score):
     model, seen = nn.Linear(2, 2), []
     model.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
     score(model, np.eye(2), [0, 1], amp=True)
-    assert seen == [torch.bfloat16]
+    score(model, np.eye(2), [0, 1], amp="float16")
+    assert seen == [torch.bfloat16, torch.float16]
 
 
 def test_images_of_different_sizes_are_scored(tmp_path):

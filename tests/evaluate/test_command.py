@@ -60,6 +60,33 @@ def test_a_function_replaces_the_scoring(registry, cli):
     assert registry.get("r@1").metrics == {"threshold": 6, "on_cpu": 1}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "dtype"),
+    [
+        ("r {}", torch.float32),
+        ("r {} --amp", torch.bfloat16),
+        ("r --amp {}", torch.bfloat16),
+        ("{} --amp r", torch.bfloat16),
+        ("{} --amp -- r", torch.bfloat16),
+        ("--amp fp16 {}", torch.bfloat16),  # The run of that name.
+        ("--amp fp16 {} r", torch.float16),
+        ("r {} --amp float16", torch.float16),
+        ("--amp=bfloat16 r {}", torch.bfloat16),
+    ],
+)
+def test_amp_takes_a_dtype_or_stands_alone(registry, cli, arguments, dtype):
+    with registry.start_run("fp16") as run:
+        run.save(cut_at(6), step=1)
+    options = "--model nets:plain --fn nets:precision --device cpu --json"
+    done = cli(registry, "eval", *arguments.format(options).split())
+    assert done.json["metrics"]["eps"] == torch.finfo(dtype).eps
+
+
+def test_amp_names_the_dtypes_that_it_takes(registry, cli):
+    done = cli(registry, "eval", "r", "--amp", "int8", *DATA)
+    assert (done.code, "bfloat16" in done.err) == (2, True)
+
+
 def test_the_checkpoint_is_leased_while_it_is_scored(registry):
     model, kept = nn.Linear(1, 2), []
     model.register_forward_hook(
