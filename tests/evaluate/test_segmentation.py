@@ -136,7 +136,9 @@ def test_unlabelled_pixels_count_neither_way(score, value, dtype):
 
 
 def test_255_is_a_class_of_a_model_that_has_so_many(score):
-    scores = score(lambda x: one_hot(x[:, 0].long(), 300).movedim(-1, 1).float(), *[[TRUTH * 255]] * 2)
+    scores = score(
+        lambda x: one_hot(x[:, 0].long(), 300).movedim(-1, 1).float(), *[[TRUTH * 255]] * 2
+    )
     assert (scores.metrics["eval/dice/255"], scores.details["ignored_pixels"]) == (1, 0)
 
 
@@ -191,16 +193,11 @@ def test_the_masks_are_found_among_the_outputs(score, wrap, output):
     assert scores.metrics["eval/dice"] == pytest.approx(DICE)
 
 
-def test_a_segformers_small_logits_are_brought_to_the_masks_size(score):
-    transformers = pytest.importorskip("transformers")
+def test_strided_logits_are_brought_to_the_masks_size(score):
     torch.manual_seed(0)
-    config = transformers.SegformerConfig(
-        depths=[1] * 4, hidden_sizes=[8] * 4, num_attention_heads=[1] * 4, num_labels=3
-    )
-    model, images = transformers.SegformerForSemanticSegmentation(config), torch.rand(2, 3, 50, 61)
-    with torch.no_grad():
-        masks = interpolate(model.eval()(images).logits, (50, 61), mode="bilinear").argmax(1)
-    assert len(masks.unique()) > 1
+    model, images = nn.Conv2d(3, 3, 7, stride=4, padding=3), torch.randn(2, 3, 50, 61)
+    masks = interpolate(model(images), (50, 61), mode="bilinear").argmax(1)
+    assert len(masks.unique()) == 3
     assert score(model, images.movedim(1, -1).numpy(), masks.numpy()).metrics["eval/dice"] == 1
 
 
@@ -209,10 +206,10 @@ def test_a_resized_image_is_scored_at_its_masks_size(score):
     assert scores.metrics["eval/dice"] == pytest.approx(DICE)
 
 
-def test_probabilities_that_are_taken_for_logits_get_a_warning(score, caplog):
+def test_a_sigmoid_that_the_signature_does_not_declare_is_noticed(score, caplog):
     score(nn.Identity(), [LOGITS], [TRUTH])
     assert not caplog.text
-    score(nn.Sigmoid(), [LOGITS], [TRUTH])
+    assert score(nn.Sigmoid(), [LOGITS], [TRUTH]).metrics["eval/dice"] == pytest.approx(DICE)
     assert "logits=False" in caplog.text
 
 
@@ -235,7 +232,7 @@ def test_probabilities_that_are_taken_for_logits_get_a_warning(score, caplog):
         (lambda x: two_classes(x).movedim(1, -1), TRUTH, {}, "classes first"),
         (lambda x: x.mean((2, 3)), TRUTH, {}, r"labels are masks, .* shape \(1, 1\)"),
         (lambda x: two_classes(x).argmax(1), TRUTH, {}, "dtype torch.int64"),
-        (lambda x: [x, -x], TRUTH, {}, r"Several .* Signature\(output=0\)"),
+        (lambda x: [x, -x], TRUTH, {}, r"Several .* tk.Signature\(output=0\)"),
         (lambda x: two_classes(x).sqrt(), TRUTH, {}, "NaN or infinite scores for sample 0"),
         (two_classes, TRUTH, {"logits": False}, "logits=True"),
         (two_classes, TRUTH, {"labels": ["lesion"]}, "1 labels"),
@@ -249,6 +246,12 @@ def test_what_cannot_be_scored_is_named(score, model, mask, signature, message):
 def test_a_volume_is_not_resized(score):
     with pytest.raises(InvalidInputError, match="layout and size out of the signature"):
         score(nn.Identity(), *[[np.ones((1, 3, 8, 9))]] * 2, Signature(size=8))
+
+
+def test_a_batch_is_sized_by_the_stored_images_if_they_are_larger(score):
+    seen, large = [], [np.ones((1024, 1024), "u1")] * 3
+    score(lambda x: seen.append(len(x)) or -x, large, large, Signature(size=8))
+    assert seen == [2, 1]
 
 
 def test_large_samples_come_in_small_batches_and_few_are_held(score, monkeypatch):

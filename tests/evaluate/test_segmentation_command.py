@@ -42,13 +42,14 @@ def trained(registry):
 
 
 def test_the_figures_are_shown_and_recorded_and_the_worst_samples_attached(trained, cli, tmp_path):
-    assert [line.split() for line in cli(trained, "eval", "r", *DATA).out.splitlines() if line] == [
-        ["default/r@1", "eval/dice=0.9", "eval/iou=0.8333"],
-        ["class", "samples", "Dice", "IoU"],
-        ["gland", "2", "0.9000", "0.8333"],
-        ["tumour", "0", "·", "·"],
-        "Left out: 1 sample with no true foreground.".split(),
-        "Worst samples: 1 (Dice 0.800), 0 (Dice 1.000).".split(),
+    lines = cli(trained, "eval", "r", *DATA).out.splitlines()
+    assert [" ".join(line.split()) for line in lines if line] == [
+        "default/r@1 eval/dice=0.9 eval/iou=0.8333",
+        "class samples Dice IoU",
+        "gland 2 0.9000 0.8333",
+        "tumour 0 · ·",
+        "Left out: 1 sample with no true foreground.",
+        "Worst samples: 1 (Dice 0.800), 0 (Dice 1.000).",
     ]
     trained.copy("r", copy := tk.Registry(tmp_path / "copy", mlflow=False))
     for registry in (trained, copy):
@@ -79,9 +80,16 @@ def test_a_watcher_leaves_the_best_and_with_samples_last_only_its_pictures(regis
             run.save(cut_at(threshold), step=step)
     registry.set_policy("r", tk.Keep(last=1, best="eval/dice:max", samples_last=1))
     done = cli(registry, "eval", "r", "--watch", *DATA)
-    assert (done.code, len(done.out.splitlines())) == (0, 4)
+    assert (done.code, len(done.out.splitlines()), "samples_last" in done.err) == (0, 4, False)
     assert [each.step for each in registry.checkpoints("r")] == [1, 3]
     assert [each.step for each in registry.attachments("r")] == [1, 3]
+
+
+def test_a_watcher_says_once_that_the_policy_leaves_the_pictures(trained, cli):
+    with trained.start_run("r", resume=True) as run:
+        run.save(cut_at(2), step=2)
+    trained.set_policy("default/", tk.Keep(last=2))
+    assert cli(trained, "eval", "r", "--watch", *DATA).err.count("samples_last=1") == 1
 
 
 def test_over_http_only_the_pictures_need_a_train_token(trained, cli, tmp_path, monkeypatch):

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 app = typer.Typer()
 _FUNCTION = "PKG.MOD:FUNCTION"
 _CLASSES_SHOWN = 12
+
+
+class _Precision(StrEnum):
+    """Not a Literal, which Typer reads only from 0.19."""
+
+    AUTO = "auto"
+    FLOAT16 = "float16"
+    FP16 = "fp16"
+    BFLOAT16 = "bfloat16"
+    BF16 = "bf16"
 
 
 class _Command(TyperCommand):
@@ -51,7 +62,9 @@ def evaluate(
         str | None,
         typer.Option(metavar="FIELD", help="The images. By default the signature's, else 'image'."),
     ] = None,
-    label: Annotated[str, typer.Option(metavar="FIELD", help="The true classes or masks.")] = "label",
+    label: Annotated[
+        str, typer.Option(metavar="FIELD", help="The true classes or masks.")
+    ] = "label",
     fn: Annotated[
         str | None,
         typer.Option(
@@ -63,7 +76,7 @@ def evaluate(
         str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
     ] = "auto",
     amp: Annotated[
-        Literal["auto", "float16", "fp16", "bfloat16", "bf16"] | None,
+        _Precision | None,
         typer.Option(
             metavar="[DTYPE]",
             help="Use mixed precision: float16 or bfloat16. Alone, the device's usual one.",
@@ -140,6 +153,8 @@ def _follow(backend: "Backend", run: Target, results: Iterator["Scored"], as_jso
         _show(result, as_json, by_class=False)
         sys.stdout.flush()
         failed.append(bool(result.error))
+        if result.details.get("attachment") and failed.count(False) == 1:
+            _mention_samples_last(backend, followed.look())
     run = followed.look()
     tail = f"; {sum(failed):,} failed." if any(failed) else "."
     scored = output.count(failed.count(False), "checkpoint")
@@ -149,6 +164,17 @@ def _follow(backend: "Backend", run: Target, results: Iterator["Scored"], as_jso
     if any(failed):
         output.warn(f"No watcher tries those again; `tensorkeep eval {run}@STEP …` does.", "dim")
         raise typer.Exit(1)
+
+
+def _mention_samples_last(backend: "Backend", run: Target) -> None:
+    """Someone who prunes checkpoints does not expect their pictures to pile up."""
+    policies = backend.retention.policies(run)
+    rules = policies.get(str(run)) or policies.get(f"{run.project}/")
+    if rules and "samples_last" not in rules:
+        output.warn(
+            "The pictures of each checkpoint's worst samples outlive it. To prune them too, add"
+            " samples_last=1 to the run's policy."
+        )
 
 
 def _show(result: "Scored", as_json: bool, *, by_class: bool) -> None:

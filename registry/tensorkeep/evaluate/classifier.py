@@ -37,7 +37,7 @@ class Classification:
 
     def check(self, signature: Signature) -> None:
         """Read the first batch, to raise early an error that every checkpoint would run into."""
-        next(batches(self._samples(signature), lambda _: 1))
+        next(batches(self._samples(signature), lambda *_: 1))
 
     def __call__(
         self,
@@ -48,7 +48,7 @@ class Classification:
     ) -> Scores:
         truths: list[torch.Tensor] = []
         guesses, losses, done = [], [], 0
-        for inputs, labels in batches(self._samples(signature), lambda _: self.batch_size):
+        for inputs, labels in batches(self._samples(signature), lambda *_: self.batch_size):
             output = predict(model, inputs, device, self.amp)
             scores = _log_probabilities(output, len(inputs), signature)
             classes = scores.shape[1]

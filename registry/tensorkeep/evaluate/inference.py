@@ -6,13 +6,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep.errors import InvalidInputError
-
 Amp = bool | str
 """The name of the dtype for autocast. True and "auto" take the device's default one."""
-_DTYPES = {
-    True: None,
-    "auto": None,
+_DTYPES: dict[Amp, torch.dtype] = {
     "float16": torch.float16,
     "fp16": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -22,8 +18,6 @@ _DTYPES = {
 
 @contextmanager
 def inference(model: torch.nn.Module, device: torch.device, amp: Amp) -> Iterator[None]:
-    if amp and amp not in _DTYPES:
-        raise InvalidInputError(f"amp={amp!r} is not a precision. Give 'float16' or 'bfloat16'.")
     model.eval()
     with torch.no_grad(), torch.autocast(device.type, _DTYPES.get(amp), enabled=bool(amp)):
         yield

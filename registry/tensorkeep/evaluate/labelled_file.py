@@ -86,13 +86,13 @@ class LabelledFile:
 
 
 def batches(
-    pairs: Iterable[tuple[torch.Tensor, T]], size: Callable[[torch.Tensor], int]
+    pairs: Iterable[tuple[torch.Tensor, T]], size: Callable[[torch.Tensor, T], int]
 ) -> Iterator[tuple[list[torch.Tensor], list[T]]]:
-    """Inputs in batches of `size(input)`, which end early where the next has another shape."""
+    """Inputs in batches of `size(input, label)`, which end early where the shape changes."""
     inputs: list[torch.Tensor] = []
     labels: list[T] = []
     for image, label in pairs:
-        if inputs and (len(inputs) >= size(image) or image.shape != inputs[0].shape):
+        if inputs and (len(inputs) >= size(image, label) or image.shape != inputs[0].shape):
             yield inputs, labels
             inputs, labels = [], []
         inputs.append(image)

@@ -45,9 +45,10 @@ def pixel_scores(output: Any, signature: Signature, batch: int, volumes: bool) -
     scores = class_scores(output, wanted).detach()
     if scores.shape[:1] != (batch,) or not 2 < scores.ndim < 6 or not scores.is_floating_point():
         raise InvalidInputError(
-            f"The labels are masks, but the model's output has shape {tuple(scores.shape)} and dtype"
-            f" {scores.dtype}, not scores of shape ({batch}, classes, H, W) or ({batch}, classes,"
-            " D, H, W). Name the right output in the signature, or other labels with --label."
+            f"The labels are masks, but the model's output has shape {tuple(scores.shape)} and"
+            f" dtype {scores.dtype}, not scores of shape ({batch}, classes, H, W) or ({batch},"
+            " classes, D, H, W). Name the right output in the signature, or other labels with"
+            " --label."
         )
     if scores.ndim <= (4 if volumes else 3):  # A binary model may drop its only channel.
         scores = scores[:, None]

@@ -1,8 +1,9 @@
 """Score a segmentation model on the images and masks of an HDF5 file."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -75,11 +76,13 @@ class Segmentation:
 
         assert overlap
         self._check_both_sides(overlap)
-        if within_0_and_1:
+        if within_0_and_1:  # As logits, they have made every pixel foreground.
             log.warning(
-                "All of the model's scores lie between 0 and 1, so as logits they make every pixel"
-                " foreground. If it ends with a sigmoid, give the run a signature with logits=False."
+                "All of the model's scores lie between 0 and 1, so they are scored again as"
+                " probabilities. If it ends with a sigmoid, save that pass by giving the run"
+                " signature=tk.Signature(logits=False)."
             )
+            return self(model, device, replace(signature, logits=False), progress)
         details = {
             "labels": outputs.class_names(signature, overlap.classes),
             **overlap.by_class(),
@@ -91,8 +94,10 @@ class Segmentation:
         }
         return Scores(overlap.metrics(), details, worst.arrays())
 
-    def _size(self, image: torch.Tensor) -> int:
-        return self.batch_size or min(BATCH_SIZE, _BATCH_PIXELS // max(image[0].numel(), 1))
+    def _size(self, image: torch.Tensor, sample: _Sample) -> int:
+        # A batch also holds the samples as stored, which the signature may have shrunk.
+        pixels = max(image[0].numel(), math.prod(sample.size or ()))
+        return self.batch_size or min(BATCH_SIZE, _BATCH_PIXELS // pixels)
 
     def _samples(
         self, signature: Signature, volumes: bool | None
@@ -116,7 +121,11 @@ class Segmentation:
         return not any(np.any(mask == 1) for _, mask in self.file.pairs(signature))
 
     def _truth(
-        self, sample: _Sample, output: masks.Shape, classes: int, black_and_white: Callable[[], bool]
+        self,
+        sample: _Sample,
+        output: masks.Shape,
+        classes: int,
+        black_and_white: Callable[[], bool],
     ) -> NDArray[np.int16]:
         name, found = self.file.describe(sample.number), None
         if sample.size and _is_scaled(sample.input_size, output):
@@ -133,10 +142,10 @@ class Segmentation:
         """Refuse masks whose foreground or background may have been taken for unlabelled."""
         ignored = " Pixels of 255, -1 or -100 are not scored." if overlap.ignored_pixels else ""
         if not overlap.samples or (ignored and overlap.classes == 2 and not overlap.pixels[0]):
+            lacking = "background" if overlap.samples else "foreground"
             raise InvalidInputError(
-                f"No mask in {self.file.path} has any {'back' if overlap.samples else 'fore'}ground."
-                f"{ignored} Number the background 0, and the model's other classes from 1 to"
-                f" {overlap.classes - 1}."
+                f"No mask in {self.file.path} has any {lacking}.{ignored} Number the background 0,"
+                f" and the model's other classes from 1 to {overlap.classes - 1}."
             )
 
 
