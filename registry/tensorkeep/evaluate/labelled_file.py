@@ -35,7 +35,7 @@ class LabelledFile:
         """Whether the first label has a value for each pixel, rather than one class."""
         with self._samples as samples:
             first = samples[0] if len(samples) else {}
-        return np.squeeze(first.get(self._name(self.label), 0)).ndim > 1
+        return np.asarray(first.get(self._name(self.label), 0)).squeeze().ndim > 1
 
     def fed_by(self, signature: Signature) -> Signature:
         """The signature, with the name of the input that is used."""
