@@ -13,6 +13,7 @@ from tensorkeep.errors import NotFoundError
 from tensorkeep.formats import reader
 from tensorkeep.formats.file_kinds import looks_like_checkpoint
 from tensorkeep.formats.filenames import SUFFIXES, Hints, hints, stem
+from tensorkeep.formats.folder_layout import INDEX
 
 # Unlike Path's, these answer False where access is denied.
 _is_dir, _is_file = os.path.isdir, os.path.isfile
@@ -77,14 +78,14 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     taken = reader.members(folder, {entry.name for entry in entries})
     if taken:
         yield folder
-    indexes = [entry for entry in entries if entry.name.endswith(reader.INDEX)]
+    indexes = [entry for entry in entries if entry.name.endswith(INDEX)]
     taken = taken.union(*map(reader.shards, indexes))
     for entry in entries:
         if entry.name in taken or entry.name.startswith("."):
             continue
         if _is_dir(entry):
             yield from _walk(entry, seen)
-        elif entry.name.lower().removesuffix(reader.INDEX).endswith(SUFFIXES) or (
+        elif entry.name.lower().removesuffix(INDEX).endswith(SUFFIXES) or (
             _is_file(entry) and looks_like_checkpoint(entry)
         ):
             yield entry

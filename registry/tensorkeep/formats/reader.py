@@ -10,27 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from tensorkeep.formats import dcp_folder, torch_save
+from tensorkeep.formats import dcp_folder, kept_files, torch_save
 from tensorkeep.formats.budget import UnreadableError, part, reading
-from tensorkeep.formats.file_kinds import kind_of
+from tensorkeep.formats.file_kinds import kind_of, looks_like_checkpoint
+from tensorkeep.formats.folder_layout import INDEX, layout_of
 
-INDEX = ".index.json"
-_WEIGHTS = (
-    *("model.safetensors", f"model.safetensors{INDEX}"),
-    *("pytorch_model.bin", f"pytorch_model.bin{INDEX}"),
-    *("adapter_model.safetensors", "adapter_model.bin"),
-)
-_PARTS = {
-    "optimizer": ("optimizer.pt", "optimizer.pth", "optimizer.bin"),
-    "scheduler": ("scheduler.pt", "scheduler.bin"),
-    "scaler": ("scaler.pt",),
-    "rng_state": ("rng_state.pth",),
-    "trainer_state": ("trainer_state.json",),
-    "config": ("config.json", "adapter_config.json"),
-}
-_RANK_RNG = re.compile(r"rng_state_(\d+)\.pth")
 _SHARD = re.compile(r".*-\d{5}-of-\d{5,6}\.(safetensors|bin)")
 
 
@@ -60,12 +45,10 @@ def members(folder: Path, names: set[str]) -> set[str]:
     """Those of the folder's files that together are one checkpoint; none if it is not one."""
     if dcp_folder.METADATA in names or any(name.endswith(".distcp") for name in names):
         return {n for n in names if n.endswith(".distcp") or n in (dcp_folder.METADATA, "meta.pt")}
-    if not (weights := _weights(names)):
+    if not (layout := layout_of(folder, names)):
         return set()
-    parts = {name for choices in _PARTS.values() for name in choices}
-    ranks = {name for name in names if _RANK_RNG.fullmatch(name)}
-    owned = names & {*weights, *parts, *ranks, "training_args.bin"}
-    return owned.union(*(shards(folder / name) for name in weights if name.endswith(INDEX)))
+    owned = layout.entries()
+    return owned.union(*(shards(folder / name) for name in owned if name.endswith(INDEX)))
 
 
 def shards(index: Path) -> set[str]:
@@ -88,14 +71,6 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]
     elif isinstance(value, list | tuple | deque):
         for position, inner in enumerate(value):
             yield from tensors_in(inner, f"{path}/{position}")
-
-
-def _weights(names: set[str]) -> list[str]:
-    """The files in a folder that hold a model's weights, the preferred one first."""
-    found = [name for name in _WEIGHTS if name in names]
-    if not found and names.intersection(_PARTS["optimizer"]):
-        return sorted(names & {"model.pt", "model.pth"})[:1]
-    return found
 
 
 def _checked(state: Any) -> Any:
@@ -127,13 +102,7 @@ def _file(path: Path, contents: Contents, skim: bool) -> Any:
 
 
 def _safetensors(path: Path, contents: Contents) -> dict[str, torch.Tensor]:
-    # The library maps the file, so a skim costs nothing.
-    try:
-        with safe_open(path, "pt") as file:
-            weights = {name: file.get_tensor(name) for name in file.offset_keys()}
-            header = file.metadata() or {}
-    except SafetensorError as error:
-        raise ValueError(str(error)) from error
+    weights, header = kept_files.read_safetensors(path)
     contents.header.update(header)
     # `save_model` writes a tied tensor once, and its other names in the header.
     ties = {k: weights[v] for k, v in header.items() if v in weights and k not in weights}
@@ -164,22 +133,35 @@ def _sharded(index: Path, contents: Contents, skim: bool) -> dict[str, Any]:
 
 def _folder(folder: Path, contents: Contents, skim: bool) -> dict[str, Any]:
     def entry(name: str) -> Any:
+        if (folder / name).is_dir():  # Accelerate's for FSDP, with one key, such as "model".
+            (value,) = dcp_folder.load(folder / name, contents.inert, skim=skim).values()
+            return value
         with part(folder / name):
             if name.endswith(".json") and not name.endswith(INDEX):
                 return json.loads((folder / name).read_bytes())
-            return _file(folder / name, contents, skim)
+            value = _file(folder / name, contents, skim)
+            if name.startswith("sampler"):  # It was pickled whole, with its data set.
+                return {key: value[key] for key in ("initial_seed", "epoch")}
+            return value
 
     names = {path.name for path in folder.iterdir()}
-    if dcp_folder.METADATA in names or not (weights := _weights(names)):
+    if dcp_folder.METADATA in names or not (layout := layout_of(folder, names)):
         state = dcp_folder.load(folder, contents.inert, skim=skim)
         # Lightning keeps all that is not sharded in this file.
         return dict(entry("meta.pt")) | state if "meta.pt" in names else state
 
-    state = {"model": entry(weights[0])}
-    for key, choices in _PARTS.items():
-        if present := [name for name in choices if name in names]:
-            state[key] = entry(present[0])
-    ranks = {int(match[1]): name for name in names if (match := _RANK_RNG.fullmatch(name))}
-    if ranks:
-        state["rng_state"] = {rank: entry(ranks[rank]) for rank in sorted(ranks)}
+    state = {key: entry(name) for key, name in layout.parts.items()}
+    for key, ranks in layout.by_rank.items():
+        state[key] = {rank: entry(name) for rank, name in ranks.items()}
+    if files := {name: _kept(folder / name, contents, skim) for name in layout.files}:
+        state["files"] = files
+    if "model" not in state and next(tensors_in(files), None) is None:
+        raise UnreadableError("holds a part of a training's state, but no model's weights")
     return state
+
+
+def _kept(path: Path, contents: Contents, skim: bool) -> Any:
+    with part(path):
+        if looks_like_checkpoint(path) and kind_of(path) == "torch":
+            return {kept_files.PLAIN: _file(path, contents, skim)}
+        return None if skim and path.suffix != ".safetensors" else kept_files.read_file(path)

@@ -4,13 +4,11 @@ import json
 import os
 import shutil
 import signal
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
@@ -19,7 +17,10 @@ from tensorkeep.api.registry import Registry, backend_of
 from tensorkeep.api.run import Run, owned_run_of
 from tensorkeep.backend.reads import reading
 from tensorkeep.errors import ConflictError, InvalidInputError, MismatchError, NotFoundError
+from tensorkeep.formats.folder_layout import ADAPTER_WEIGHTS, WEIGHTS, adapter_files
+from tensorkeep.formats.kept_files import inside, read_file, write_files
 from tensorkeep.integrations.frameworks import RunOptions, Stopping, from_every_rank, numbers_in
+from tensorkeep.integrations.pretrained import TRAINER_STATE, pretrained_files
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import DEFAULT_PROJECT, parse_run
 from tensorkeep.retention.policy import Keep, rankings
@@ -35,7 +36,7 @@ from tensorkeep.weights.tensor_subclasses import is_dtensor
 
 __all__ = ["RegistryCallback", "export_pretrained"]
 
-_STATE, _WEIGHTS, _OPTIMIZER = "trainer_state.json", "model.safetensors", "optimizer.pt"
+_OPTIMIZER = "optimizer.pt"
 _RESTORED = "tensorkeep-restored"
 _NOT_COPIED = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
@@ -44,8 +45,8 @@ class RegistryCallback(TrainerCallback):
     """A Transformers callback that records what a `Trainer` logs and saves in a registry.
 
     Each time the Trainer saves, it stores the weights, the optimizer, the scheduler, the random
-    generators, and the config and tokenizer files. The Trainer still writes its own folders: set
-    `save_total_limit=1` to keep them few. It works on one device and with DDP.
+    generators, the config and tokenizer files, and any PEFT adapters. The Trainer still writes its
+    own folders: set `save_total_limit=1` to keep them few. It works on one device and with DDP.
 
     Args:
         registry: The registry to save to.
@@ -204,11 +205,7 @@ class RegistryCallback(TrainerCallback):
             "model": kwargs["model"],
             **({} if args.save_only_model else {"optimizer": kwargs["optimizer"]}),
             "values": values | {name: each[name] for each in generators for name in each},
-            "files": {
-                path.name: np.fromfile(path, np.uint8)
-                for path in sorted(folder.iterdir())
-                if path.is_file() and not path.name.endswith(_NOT_COPIED)
-            },
+            "files": {name: read_file(folder / name) for name in _kept_names(folder)},
         }
         logged = (entry for entry in state.log_history if entry.get("step") == step)
         metrics = {name: entry[name] for entry in logged for name in entry if name != "step"}
@@ -272,6 +269,13 @@ def _unpickled(folder: Path, *names: str) -> dict[str, Any]:
         }
 
 
+def _kept_names(folder: Path) -> list[str]:
+    """The config and tokenizer files, and PEFT's adapters, which only PEFT can tell from a base."""
+    own = (path.name for path in folder.iterdir() if path.is_file())
+    small = (name for name in own if not name.endswith(_NOT_COPIED))
+    return sorted({*small, *adapter_files(folder, ""), *adapter_files(folder, "*/")})
+
+
 def _restored_folder(args: TrainingArguments, step: int) -> Path:
     return Path(args.output_dir or "", _RESTORED, f"checkpoint-{step}")
 
@@ -297,36 +301,31 @@ def _entries(registry: Registry, checkpoint: Checkpoint, *keys: str) -> list[Any
     return reading(backend_of(registry), checkpoint.ref, load)
 
 
-def _inside(folder: Path, name: str) -> Path:
-    if Path(name).name != name:
-        raise MismatchError(f"The checkpoint names a file outside its folder: {name!r}.")
-    return folder / name
-
-
-def _write_model(
-    registry: Registry, checkpoint: Checkpoint, folder: Path, files: Mapping[str, Any]
-) -> None:
-    with explained("write", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            _inside(folder, name).write_bytes(content)
-    registry.export(checkpoint, folder / _WEIGHTS, key="model")
-
-
 def _write_for_resuming(
     registry: Registry, checkpoint: Checkpoint, args: TrainingArguments
 ) -> None:
     files, values, optimizer = _entries(registry, checkpoint, "files", "values", "optimizer")
-    folder, state = _restored_folder(args, checkpoint.step), json.loads(bytes(files[_STATE]))
+    folder = _restored_folder(args, checkpoint.step)
+    state = json.loads(bytes(files[TRAINER_STATE]))
     if args.load_best_model_at_end and (step := state.get("best_global_step")):
         best = _restored_folder(args, step)
         state["best_model_checkpoint"] = str(best)
         if best != folder:
-            _write_model(registry, _best_before(registry, checkpoint, step), best, {})
-    _write_model(registry, checkpoint, folder, files | {_STATE: json.dumps(state).encode()})
+            _write_best(registry, _best_before(registry, checkpoint, step), best)
+    write_files(files | {TRAINER_STATE: json.dumps(state).encode()}, folder)
+    # Beside an adapter too: the Trainer prefers this file, and an adapter may lack trained weights.
+    registry.export(checkpoint, folder / WEIGHTS, key="model")
     with explained("write", folder):
         for name, value in (values | {_OPTIMIZER: optimizer}).items():
-            torch.save(value, _inside(folder, name))
+            torch.save(value, inside(folder, name))
+
+
+def _write_best(registry: Registry, checkpoint: Checkpoint, folder: Path) -> None:
+    """`load_best_model_at_end` loads only the adapter of a PEFT model."""
+    (files,) = _entries(registry, checkpoint, "files")
+    write_files(files, folder)
+    if ADAPTER_WEIGHTS not in files:
+        registry.export(checkpoint, folder / WEIGHTS, key="model")
 
 
 def _best_before(registry: Registry, checkpoint: Checkpoint, step: int) -> Checkpoint:
@@ -344,6 +343,10 @@ def export_pretrained(
 ) -> Path:
     """Write a checkpoint's weights, config and tokenizer as a folder for `from_pretrained`.
 
+    It takes what `RegistryCallback` saved, and imported folders of the Trainer or of
+    `save_pretrained`. Of a PEFT model it writes the adapter, without the base. If there are
+    several, each but `default` gets a subfolder of its name.
+
     Args:
         registry: The registry that holds the checkpoint.
         ref: A reference such as `"gpt@best"`, or a `Checkpoint`.
@@ -354,7 +357,7 @@ def export_pretrained(
 
     Raises:
         NotFoundError: No checkpoint matches.
-        MismatchError: It was not saved by `RegistryCallback`.
+        MismatchError: It has no Transformers config or adapter to write.
         CorruptError: It is damaged.
 
     Example:
@@ -362,7 +365,8 @@ def export_pretrained(
         model = AutoModelForCausalLM.from_pretrained(folder)
     """
     with registry.lease(ref) as checkpoint:
-        (files,) = _entries(registry, checkpoint, "files")
-        files.pop(_STATE, None)
-        _write_model(registry, checkpoint, Path(folder), files)
+        files, weights = reading(backend_of(registry), checkpoint.ref, pretrained_files)
+        write_files(files, Path(folder))
+        if weights:
+            registry.export(checkpoint, Path(folder, weights), key="model")
     return Path(folder)

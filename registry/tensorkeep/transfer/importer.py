@@ -80,7 +80,7 @@ def import_each(
     if not groups:
         raise NotFoundError(
             f"No checkpoints in {path}. Import reads torch.save and safetensors files, and the "
-            "folders of Transformers and torch.distributed.checkpoint."
+            "folders of Transformers, Accelerate and torch.distributed.checkpoint."
         )
     earlier = {} if chosen else _earlier(backend, scope)
     done, total = 0, sum(len(group.candidates) for group in groups)
