@@ -9,6 +9,9 @@ from pathlib import Path
 
 from tensorkeep.formats.filenames import hints
 
+# Unlike Path's, these answer False where access is denied.
+_is_dir, _is_file = os.path.isdir, os.path.isfile
+
 INDEX = ".index.json"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -95,15 +98,17 @@ def layout_of(folder: Path, names: set[str]) -> Layout | None:
         parts["config"] = ADAPTER_CONFIG
     known = {name for choices in _PARTS.values() for name in choices}
     others = names & {*weights, *known, "training_args.bin"}
-    files = {*filter(_FOR_PRETRAINED.fullmatch, names), *adapters} - {parts.get("config")}
+    files = {*filter(_FOR_PRETRAINED.fullmatch, names), *names.intersection(ADAPTER)}
+    files -= {*parts.values()}
+    files |= {*_files_in(folder, {path.partition("/")[0] for path in adapters})}
     if "random_states" in by_rank:
         own = dict(_accelerates(names))
         parts |= own
         rest = names - {*own.values(), *by_rank["random_states"].values(), "scaler.pt"}
         # With a config beside it, `save_pretrained` wrote this file, and a hook will ask for it.
         rest |= {*weights} if CONFIG in names else set()
-        files |= {*_from_hooks(folder, rest if _is_for_one_save(folder) else rest & others)}
-    return Layout(parts, by_rank, sorted(f for f in files if os.path.isfile(folder / f)), others)  # noqa: PTH113
+        files |= {*_files_in(folder, rest if _is_for_one_save(folder) else rest & others)}
+    return Layout(parts, by_rank, sorted(name for name in files if _is_file(folder / name)), others)
 
 
 def adapter_files(folder: Path, within: str) -> list[str]:
@@ -144,10 +149,17 @@ def _accelerates(names: set[str]) -> Iterator[tuple[str, str]]:
         yield match[1], match[0]
 
 
-def _from_hooks(folder: Path, names: set[str]) -> Iterator[str]:
-    """The files among and below `names`, without subfolders that hold checkpoints of their own."""
+def _files_in(folder: Path, names: set[str]) -> Iterator[str]:
+    """The paths among and below `names`. A subfolder is taken whole, or left to be searched."""
     for name in names:
         if not (name.startswith(".") or _DEEPSPEED.fullmatch(name)):
-            paths = [folder / name, *(folder / name).rglob("[!.]*")]
-            if not any(_BY_RANK["random_states"].fullmatch(path.name) for path in paths):
-                yield from (path.relative_to(folder).as_posix() for path in paths)
+            paths = [folder / name, *(folder / name).rglob("*")]
+            if not any(map(_stands_apart, paths)):
+                inner = (path.relative_to(folder).as_posix() for path in paths)
+                yield from (path for path in inner if "/." not in path)
+
+
+def _stands_apart(path: Path) -> bool:
+    """Whether it marks another checkpoint, or links to a folder, which may be a data set."""
+    is_another = _BY_RANK["random_states"].fullmatch(path.name)
+    return bool(is_another) or (_is_dir(path) and path.is_symlink())

@@ -40,6 +40,11 @@ from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 __all__ = ["RegistryTracker"]
 
+_OUT_OF_TURN = (
+    "RegistryTracker works between `init_trackers` and `end_training` of an Accelerator that was "
+    "made with `log_with=tracker`."
+)
+
 
 class RegistryTracker(GeneralTracker):  # type: ignore[misc]
     """An Accelerate tracker that also takes the place of `save_state` and `load_state`.
@@ -99,7 +104,7 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
         target = parse_run(name, project)
         self._options = RunOptions(registry, target, config, keep, resume, signature)
         self._stopping = Stopping(stop_on)
-        self._started, self._last_step = False, -1
+        self._ended, self._last_step = False, -1
         self._listen()  # Here, since Accelerate calls `start` on the main process only.
 
     def _listen(self) -> None:
@@ -113,13 +118,15 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
 
     def _open(self, config: Any = None) -> Run:
         """The run. `start` is too early to begin it: the config, if there is one, comes later."""
-        if not self._started:
-            raise InvalidInputError(
-                "RegistryTracker works between `init_trackers` and `end_training` of an "
-                "Accelerator that was made with `log_with=tracker`."
-            )
+        if self._ended:
+            raise InvalidInputError(_OUT_OF_TURN)
         self.run = self.run or self._options.start(config, self._stopping)
         return self.run
+
+    def _check(self, accelerator: Accelerator) -> None:
+        check_usable(accelerator)
+        if accelerator.is_main_process and self not in accelerator.trackers:
+            raise InvalidInputError(_OUT_OF_TURN)
 
     @property
     def tracker(self) -> Run:
@@ -127,10 +134,11 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
         return self._open()
 
     def start(self) -> None:
-        self._started = True
+        self._ended = False
         self._listen()
 
     def store_init_configuration(self, values: Any) -> None:
+        self.start()  # Older releases of Accelerate never call it.
         self._open(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
@@ -139,7 +147,7 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
         self._last_step = int(step)
 
     def finish(self) -> None:
-        run, self.run, self._started, self._last_step = self.run, None, False, -1
+        run, self.run, self._ended, self._last_step = self.run, None, True, -1
         try:
             if run:
                 run.close()
@@ -185,7 +193,7 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
         futures: list[Future[Checkpoint]] = []
 
         def write() -> dict[str, Path]:
-            check_usable(accelerator)
+            self._check(accelerator)
             return _run_save_hooks(accelerator, stack)
 
         def take() -> tuple[dict[str, Any], dict[str, Any]]:
@@ -240,7 +248,7 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
             return None if found is None else stack.enter_context(registry.lease(found))
 
         with ExitStack() as stack:
-            checkpoint = self._ranks.decide("load_state", lambda: check_usable(accelerator), choose)
+            checkpoint = self._ranks.decide("load_state", partial(self._check, accelerator), choose)
             if checkpoint:
                 self._ranks.all("load_state", partial(self._load, accelerator, checkpoint))
                 self._last_step = checkpoint.step

@@ -27,18 +27,18 @@ def pretrained_files(stored: StoredCheckpoint) -> tuple[dict[str, Any], str | No
     nodes = [saved[key] if tree.is_mapping(saved.get(key)) else None for key in ("files", "config")]
     files, config = (value or {} for value in load_nodes(stored, nodes))
     files.pop(TRAINER_STATE, None)
+    names = [str(name) for name, _ in tree.children(saved.get("model"))]
+    is_peft = bool(names) and all(name.startswith("base_model.model.") for name in names)
+    homes = {path.parent for path in map(PurePosixPath, files) if path.name in ADAPTER[1:]}
 
     if "peft_type" in config:
-        return {ADAPTER_CONFIG: _as_file(config)} | files, ADAPTER_WEIGHTS
-    if homes := {path.parent for path in map(PurePosixPath, files) if path.name in ADAPTER[1:]}:
-        return _at_the_top(files) if len(homes) == 1 else files, None
-
-    names = [str(name) for name, _ in tree.children(saved.get("model"))]
-    if "model_type" in config:
+        weights = None if files.keys() & ADAPTER[1:] else ADAPTER_WEIGHTS
+        return {ADAPTER_CONFIG: _as_file(config)} | files, weights
+    if "model_type" in config and not is_peft:
         files = {CONFIG: _as_file(config)} | files
-    elif ADAPTER_CONFIG in files or (
-        CONFIG not in files and any(name.startswith("base_model.") for name in names)
-    ):
+    elif homes:
+        return _at_the_top(files) if len(homes) == 1 else files, None
+    elif is_peft or ADAPTER_CONFIG in files:
         raise MismatchError(
             f"{stored.checkpoint} holds a PEFT model, but not its adapter's own files. {_REMEDY}"
         )
