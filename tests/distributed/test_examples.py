@@ -35,6 +35,7 @@ def run_example(script, folder, killed_at=None):
     [
         ("ddp", "ddp", 15, 10, 30, "loss"),
         ("fsdp", "fsdp", 15, 10, 30, "loss"),
+        ("accelerate_loop", "accelerate", 5, 4, 8, "loss"),
         ("lightning_fit", "lightning", 20, 16, 32, "val_loss"),
         ("transformers_trainer", "transformers", 15, 10, 20, "eval_loss"),
     ],

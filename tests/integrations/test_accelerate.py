@@ -164,7 +164,10 @@ def test_logs_config_and_policy_reach_the_run_and_a_taken_name_gets_a_number(reg
     run = registry.run("lab/run_1")
     assert (run.status, run.config) == ("finished", {"lr": 0.01})
     assert registry.history("lab/run_1", "val/f1/1") == [(0, 0), (1, 1), (2, 2)]
-    assert [(c.step, c.slimmed) for c in registry.checkpoints("lab/run_1")] == [(0, True), (2, False)]
+    assert [(c.step, c.slimmed) for c in registry.checkpoints("lab/run_1")] == [
+        (0, True),
+        (2, False),
+    ]
     assert list(registry.weights("lab/run", key="model_1")) == ["weight", "bias"]
 
 

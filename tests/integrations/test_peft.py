@@ -79,7 +79,9 @@ def test_a_saved_or_imported_adapter_loads_and_resuming_is_exact(registry, tmp_p
     shutil.rmtree(tmp_path / "exp")
     for run in ("saved", "exp"):
         folder = export_pretrained(registry, run, tmp_path / "exported" / run)
-        assert [path.name for path in folder.rglob("*.safetensors")] == ["adapter_model.safetensors"]
+        assert [path.name for path in folder.rglob("*.safetensors")] == [
+            "adapter_model.safetensors"
+        ]
         assert_equal(logits(PeftModel.from_pretrained(base(), folder)), logits(calm))
 
     resumed = train(build(), tmp_path / "exp", RegistryCallback(registry, "again"), "saved@2")
