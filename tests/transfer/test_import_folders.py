@@ -1,6 +1,5 @@
 """Folders of Accelerate and Transformers: each file in one is stored, or is reported."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -83,14 +82,13 @@ def test_the_shards_of_fsdp_are_the_model_and_optimizer_of_their_save(registry, 
     assert_equal(registry.load(checkpoint), wanted | {"random_states": {0: weights(-1)}})
 
 
-def test_a_save_without_weights_or_with_a_damaged_file_is_reported(registry, tmp_path, cli):
+def test_a_save_without_weights_or_with_a_damaged_file_is_reported(registry, tmp_path, caplog):
     write(tmp_path / "exp/checkpoint_1", accelerates(1))
     write(tmp_path / "exp/checkpoint_2", accelerates(2) | {"optimizer_1.safetensors": "cut"})
     write(tmp_path / "exp/checkpoint_3", {"random_states_1.pkl": weights(-1)})
-    done = cli(registry, "import", tmp_path / "exp", "--json")
-    assert (done.code, [each.step for each in registry.checkpoints("exp")]) == (1, [1])
-    assert "optimizer_1.safetensors is cut off or damaged" in json.dumps(done.json)
-    assert "no model's weights" in json.dumps(done.json)
+    assert [each.step for each in registry.import_path(tmp_path / "exp")] == [1]
+    assert "optimizer_1.safetensors is cut off or damaged" in caplog.text
+    assert "no model's weights" in caplog.text
 
 
 class Touch:

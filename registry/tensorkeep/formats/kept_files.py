@@ -24,7 +24,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str
     """The tensors, and the text in the header. The library maps the file, so this costs little."""
     try:
         with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            names = getattr(file, "offset_keys", file.keys)()  # Older releases can only sort them.
+            tensors = {name: file.get_tensor(name) for name in names}
             return tensors, file.metadata() or {}
     except SafetensorError as error:
         raise ValueError(str(error)) from error

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from accelerate import Accelerator
@@ -16,14 +15,15 @@ from tensorkeep.api.registry import Registry, backend_of
 from tensorkeep.api.run import Run, owned_run_of
 from tensorkeep.backend.reads import reading
 from tensorkeep.distributed.ranks import Ranks
-from tensorkeep.errors import InvalidInputError, MismatchError
-from tensorkeep.formats.kept_files import read_file, write_files
+from tensorkeep.errors import InvalidInputError
+from tensorkeep.formats.kept_files import read_file
+from tensorkeep.integrations.accelerate_hooks import has_save_hooks, run_load_hooks, run_save_hooks
 from tensorkeep.integrations.accelerate_state import (
     PROCESSES,
     check_usable,
     load_own_state,
     own_state,
-    own_state_from_files,
+    read_own_state,
     shared_state,
 )
 from tensorkeep.integrations.frameworks import RunOptions, Stopping, numbers_in
@@ -31,12 +31,9 @@ from tensorkeep.records import Checkpoint
 from tensorkeep.refs import DEFAULT_PROJECT, parse_run
 from tensorkeep.retention.policy import Keep
 from tensorkeep.signals import Until, postponed
-from tensorkeep.store import tree
 from tensorkeep.training.restore import restore
 from tensorkeep.training.stop_request import StopOn, StopRequest
-from tensorkeep.weights.load.new_state import load_nodes
 from tensorkeep.weights.signature import Signature
-from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 __all__ = ["RegistryTracker"]
 
@@ -191,17 +188,18 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
             UnavailableError: The disk, the database or another process failed.
         """
         futures: list[Future[Checkpoint]] = []
+        mains: set[str] = set()
 
         def write() -> dict[str, Path]:
             self._check(accelerator)
-            return _run_save_hooks(accelerator, stack)
+            return run_save_hooks(accelerator, stack)
 
         def take() -> tuple[dict[str, Any], dict[str, Any]]:
             names = paths.keys() - mains if self._ranks.rank else paths
             return own_state(accelerator), {name: read_file(paths[name]) for name in sorted(names)}
 
         def save(taken: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-            state = shared_state(accelerator, accelerator._models)
+            state = shared_state(accelerator)
             state[PROCESSES] = {rank: own for rank, (own, _) in enumerate(taken)}
             if files := {name: each[name] for _, each in taken for name in each}:
                 state["files"] = files
@@ -210,7 +208,8 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
 
         with ExitStack() as stack:
             paths = self._ranks.all("save_state", write)
-            mains = self._ranks.lead("save_state", lambda: {*paths}) if _hooked(accelerator) else {}
+            if has_save_hooks(accelerator):  # The others send only what the main process lacks.
+                mains |= self._ranks.lead("save_state", lambda: {*paths})
             self._ranks.decide("save_state", take, save)
         return futures[0] if futures else None
 
@@ -256,71 +255,14 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
 
     def _load(self, accelerator: Accelerator, checkpoint: Checkpoint) -> None:
         backend = backend_of(self._options.registry)
-        read = partial(_read, accelerator, self._ranks.rank)
+        read = partial(read_own_state, accelerator, self._ranks.rank)
         own, files, imported = reading(backend, checkpoint.ref, read, Until.CTRL_C)
-        left = _run_load_hooks(accelerator, files)
+        left = run_load_hooks(accelerator, files)
         # Accelerate saves only the models that its hooks leave, where `save_state` saves all.
-        state = shared_state(accelerator, left if imported else accelerator._models)
+        state = shared_state(accelerator, left if imported else None)
         with postponed(Until.CTRL_C):
             if state and self.run:
                 self.run.restore(state, checkpoint)
             elif state:
                 restore(backend, self._options.target, state, checkpoint.ref)
             load_own_state(accelerator, own)
-
-
-def _hooked(accelerator: Accelerator) -> bool:
-    return bool(accelerator._save_model_state_pre_hook)
-
-
-def _run_save_hooks(accelerator: Accelerator, stack: ExitStack) -> dict[str, Path]:
-    """The files that the hooks wrote, by name. They last until the stack is closed."""
-    if not _hooked(accelerator):
-        return {}
-    folder = stack.enter_context(TemporaryDirectory(prefix="tensorkeep-"))
-    models = [*accelerator._models]
-    weights = [model.state_dict() for model in models]
-    for hook in accelerator._save_model_state_pre_hook.values():
-        hook(models, weights, folder)
-    paths = filter(Path.is_file, Path(folder).rglob("*"))
-    return {path.relative_to(folder).as_posix(): path for path in paths}
-
-
-def _run_load_hooks(accelerator: Accelerator, files: dict[str, Any]) -> list[Any]:
-    """The models that the hooks left to be loaded."""
-    models = [*accelerator._models]
-    if hooks := accelerator._load_model_state_pre_hook:
-        with TemporaryDirectory(prefix="tensorkeep-") as folder:
-            write_files(files, Path(folder))
-            for hook in hooks.values():
-                hook(models, folder)
-    return models
-
-
-def _read(
-    accelerator: Accelerator, rank: int, stored: StoredCheckpoint
-) -> tuple[dict[str, Any], dict[str, Any], bool]:
-    """This process's own state, the files for the hooks, and whether it was imported."""
-    saved = dict(tree.children(stored.manifest.tree))
-    imported = PROCESSES not in saved
-    if not (ranks := dict(tree.children(saved.get("random_states" if imported else PROCESSES)))):
-        raise MismatchError(
-            f"{stored.checkpoint} was not saved by RegistryTracker, or imported from a folder of "
-            "Accelerate's. `load_into` gives a model its weights."
-        )
-    objects = sum(str(key).startswith("custom_checkpoint") for key in saved)
-    if objects != len(accelerator._custom_objects):
-        raise MismatchError(
-            f"The objects given to `register_for_checkpointing` differ in number: {objects} in "
-            f"{stored.checkpoint}, {len(accelerator._custom_objects)} here. Register the same "
-            "ones, in the same order."
-        )
-    loaders = [key for key in saved if str(key).startswith(("sampler", "dl_state_dict"))]
-    wanted = saved.get("files") if accelerator._load_model_state_pre_hook else None
-    nodes = [ranks.get(rank, next(iter(ranks.values()))), wanted, *map(saved.get, loaders)]
-    own, files, *values = load_nodes(stored, nodes)
-    if imported:
-        own = own_state_from_files(accelerator, own, dict(zip(loaders, values, strict=True)))
-    if rank not in ranks:  # With rank 0's generators, it would repeat its dropout.
-        del own["random"]
-    return own, files or {}, imported

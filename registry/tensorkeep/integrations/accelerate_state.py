@@ -1,5 +1,8 @@
 """What `Accelerator.save_state` covers, as a state. Its keys are those of an imported folder."""
 
+# Accelerate has no public way to what it has prepared.
+# ruff: noqa: SLF001
+
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,9 +11,12 @@ import torch
 from accelerate import DistributedType
 from accelerate.data_loader import SeedableRandomSampler
 
-from tensorkeep.errors import InvalidInputError
+from tensorkeep.errors import InvalidInputError, MismatchError
 from tensorkeep.formats.folder_layout import numbered
+from tensorkeep.store import tree
+from tensorkeep.weights.load.new_state import load_nodes
 from tensorkeep.weights.stateful import RandomState
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 from tensorkeep.weights.tensor_subclasses import is_dtensor
 
 PROCESSES = "processes"
@@ -35,10 +41,10 @@ def check_usable(accelerator: Any) -> None:
         )
 
 
-def shared_state(accelerator: Any, models: list[Any]) -> dict[str, Any]:
-    """The live objects whose state is rank 0's on every process."""
+def shared_state(accelerator: Any, models: list[Any] | None = None) -> dict[str, Any]:
+    """The live objects whose state is rank 0's on every process. By default with all models."""
     kinds = {
-        "model": models,
+        "model": accelerator._models if models is None else models,
         "optimizer": [each.optimizer for each in accelerator._optimizers],
         "scheduler": [each.scheduler for each in accelerator._schedulers],
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
@@ -61,7 +67,36 @@ def load_own_state(accelerator: Any, state: Mapping[str, Any]) -> None:
         RandomState().load_state_dict(state["random"])
 
 
-def own_state_from_files(
+def read_own_state(
+    accelerator: Any, rank: int, stored: StoredCheckpoint
+) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """This process's own state, the files for the hooks, and whether it was imported."""
+    saved = dict(tree.children(stored.manifest.tree))
+    imported = PROCESSES not in saved
+    if not (ranks := dict(tree.children(saved.get("random_states" if imported else PROCESSES)))):
+        raise MismatchError(
+            f"{stored.checkpoint} was not saved by RegistryTracker, or imported from a folder of "
+            "Accelerate's. `load_into` gives a model its weights."
+        )
+    objects = sum(str(key).startswith("custom_checkpoint") for key in saved)
+    if objects != len(accelerator._custom_objects):
+        raise MismatchError(
+            f"The objects given to `register_for_checkpointing` differ in number: {objects} in "
+            f"{stored.checkpoint}, {len(accelerator._custom_objects)} here. Register the same "
+            "ones, in the same order."
+        )
+    loaders = [key for key in saved if str(key).startswith(("sampler", "dl_state_dict"))]
+    wanted = saved.get("files") if accelerator._load_model_state_pre_hook else None
+    nodes = [ranks.get(rank, next(iter(ranks.values()))), wanted, *map(saved.get, loaders)]
+    own, files, *values = load_nodes(stored, nodes)
+    if imported:
+        own = _own_state_from_files(accelerator, own, dict(zip(loaders, values, strict=True)))
+    if rank not in ranks:  # With rank 0's generators, it would repeat its dropout.
+        del own["random"]
+    return own, files or {}, imported
+
+
+def _own_state_from_files(
     accelerator: Any, generators: Mapping[str, Any], loaders: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The same as `own_state`, from an imported `random_states_N.pkl` and the loaders' files."""

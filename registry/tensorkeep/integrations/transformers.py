@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_pt_utils import safe_globals
 
 from tensorkeep.api.registry import Registry, backend_of
 from tensorkeep.api.run import Run, owned_run_of
@@ -261,7 +261,10 @@ def _keeping_best(keep: Keep | None, args: TrainingArguments) -> Keep | None:
 
 
 def _unpickled(folder: Path, *names: str) -> dict[str, Any]:
-    with safe_globals():
+    key = np.zeros(1, np.uint32)  # The state of NumPy's generator holds such an array.
+    with torch.serialization.safe_globals(
+        [key.__reduce__()[0], np.ndarray, np.dtype, type(key.dtype)]
+    ):
         return {
             name: torch.load(folder / name, map_location="cpu", weights_only=True)
             for name in names
@@ -307,7 +310,7 @@ def _write_for_resuming(
     files, values, optimizer = _entries(registry, checkpoint, "files", "values", "optimizer")
     folder = _restored_folder(args, checkpoint.step)
     state = json.loads(bytes(files[TRAINER_STATE]))
-    if args.load_best_model_at_end and (step := state.get("best_global_step")):
+    if args.load_best_model_at_end and (step := _best_step(state)):
         best = _restored_folder(args, step)
         state["best_model_checkpoint"] = str(best)
         if best != folder:
@@ -318,6 +321,12 @@ def _write_for_resuming(
     with explained("write", folder):
         for name, value in (values | {_OPTIMIZER: optimizer}).items():
             torch.save(value, inside(folder, name))
+
+
+def _best_step(state: dict[str, Any]) -> int | None:
+    """Older releases of Transformers note only the best checkpoint's folder."""
+    number = str(state.get("best_model_checkpoint")).rpartition("-")[2]
+    return state.get("best_global_step") or (int(number) if number.isdecimal() else None)
 
 
 def _write_best(registry: Registry, checkpoint: Checkpoint, folder: Path) -> None:
