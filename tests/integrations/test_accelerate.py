@@ -123,9 +123,8 @@ def steps_until_stopped(tracker, signalled_at=None):
     last = tracker.load_state(accelerator)
     step = last.step if last else 0
     for epoch in range(step // len(loader), 3):
-        batches = accelerator.skip_first_batches(loader, step % len(loader))
-        batches.set_epoch(epoch)
-        for rows in batches:
+        loader.set_epoch(epoch)
+        for rows in accelerator.skip_first_batches(loader, step % len(loader)):
             training.batch(rows)
             step += 1
             if step == signalled_at and accelerator.is_last_process:
@@ -176,6 +175,8 @@ def with_hooks(training):
     training.notes = None
 
     def save(models, weights, folder):
+        if not training.accelerator.is_main_process:
+            return
         Path(folder, "head").mkdir()
         save_file(weights.pop(), Path(folder, "head/weights.safetensors"))
         Path(folder, "head/config.json").write_text('{"width": 7}')
@@ -263,14 +264,16 @@ def test_a_call_out_of_turn_says_what_to_do_and_starts_no_run(registry):
 
 def resume_with_ddp(url, token):
     registry = tk.Registry(url, token=token)
-    calm = Training().epoch().epoch().state()
-    for seed in range(2):
-        tracker = RegistryTracker(registry, "epochs", resume=True)
-        training = Training(tracker, seed)
-        tracker.load_state(training.accelerator)
-        tracker.save_state(training.epoch().accelerator, step=seed + 1)
-        tracker.finish()  # `end_training` would also destroy the process group.
-    assert_equal(training.state(), calm)
+    for name, options in [("epochs", {}), ("seedable", SEEDABLE)]:
+        calm = Training(**options).epoch().epoch().state()
+        for seed in range(2):
+            tracker = RegistryTracker(registry, name, resume=True)
+            training = with_hooks(Training(tracker, seed, **options))
+            tracker.load_state(training.accelerator)
+            tracker.save_state(training.epoch().accelerator, step=seed + 1)
+            tracker.finish()  # `end_training` would also destroy the process group.
+        assert_equal(training.state(), calm)
+        assert training.notes == ({"width": 7}, b"")
 
     ends = []
     for name, signalled_at in [("calm", None), ("steps", 4), ("steps", None)]:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -22,6 +23,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(96).reshape(24, 4) % 13]
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "closeness"}
+
+
+def needs_transformers(*release):
+    installed = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return pytest.mark.skipif(installed < release, reason="the Trainer lacks this option")
 
 
 class Crash(TrainerCallback):
@@ -139,7 +145,8 @@ def test_what_cannot_be_resumed_is_refused(calm, tmp_path):
         callback.restore(trainer, "run")
 
 
-@torch.compiler.set_stance("force_eager")
+@needs_transformers(4, 49)
+@torch._dynamo.config.patch(disable=True)
 def test_resuming_with_an_8_bit_optimizer_is_exact(registry, tmp_path):
     options = {"width": 32, "optim": "adamw_torch_8bit", "max_steps": 3, "eval_strategy": "no"}
     calm = trainer_with(tmp_path / "calm", RegistryCallback(registry, "calm"), **options)
@@ -162,6 +169,7 @@ class Signal(TrainerCallback):
 
 
 EPOCHS = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+ON_BEST = {"save_strategy": "best", "metric_for_best_model": "closeness"}
 
 
 @pytest.mark.parametrize(
@@ -170,7 +178,7 @@ EPOCHS = {"save_strategy": "epoch", "eval_strategy": "epoch"}
         (5, {}, [2, 4, 5], False),
         (4, EPOCHS, [3, 4], False),
         (6, EPOCHS, [3, 6], True),
-        (4, {"save_strategy": "best", "metric_for_best_model": "closeness"}, [2, 4], True),
+        pytest.param(4, ON_BEST, [2, 4], True, marks=needs_transformers(4, 47)),
     ],
 )
 def test_stop_on_saves_the_step_once_and_resuming_is_exact(

@@ -146,5 +146,6 @@ def _load_loader(loader: Any, saved: Mapping[str, Any]) -> None:
             generator.set_state(saved[name])
     if isinstance(sampler := loader.get_sampler(), SeedableRandomSampler):
         sampler.initial_seed = saved.get("initial_seed", sampler.initial_seed)
+        sampler.set_epoch(loader.iteration)  # With DDP, an older loader does not pass it on.
     if loader.use_stateful_dataloader and saved.get("state"):
         loader.load_state_dict(saved["state"])
