@@ -24,10 +24,10 @@ rows = (torch.randint(32, (128, 1)) + torch.arange(8)) % 32
 arguments = TrainingArguments(
     "peft_output",
     use_cpu=True,
-    max_steps=40,
+    num_train_epochs=3,
     learning_rate=0.01,
-    logging_steps=10,
-    save_steps=10,
+    logging_strategy="epoch",
+    save_strategy="epoch",
     save_total_limit=1,
 )
 registry = tk.Registry()

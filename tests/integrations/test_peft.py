@@ -144,9 +144,11 @@ def test_a_module_of_ones_own_around_a_base_model_is_exported_whole(registry, tm
     assert_equal(load_file(folder / "model.safetensors"), model.state_dict())
 
 
-def test_the_example_learns_to_count(registry, tmp_path, monkeypatch, capsys):
+def test_the_example_learns_to_count_once(registry, tmp_path, monkeypatch, capsys):
     registry.start_run("sets-mirroring-off").close()
     monkeypatch.setenv("TENSORKEEP_URL", str(tmp_path / "registry"))
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/peft_lora.py"))
-    assert "After 3, 4, 5 comes 6" in capsys.readouterr().out
+    for _ in range(2):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/peft_lora.py"))
+        assert "After 3, 4, 5 comes 6" in capsys.readouterr().out
+    assert [each.step for each in registry.checkpoints("lora")] == [16, 32, 48]

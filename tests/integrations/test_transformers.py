@@ -145,8 +145,16 @@ def test_what_cannot_be_resumed_is_refused(calm, tmp_path):
         callback.restore(trainer, "run")
 
 
+@pytest.fixture
+def _eager():
+    if not hasattr(torch.compiler, "set_stance"):
+        pytest.skip("this torch would compile the optimizer, which is slow")
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @needs_transformers(4, 49)
-@torch._dynamo.config.patch(disable=True)
+@pytest.mark.usefixtures("_eager")
 def test_resuming_with_an_8_bit_optimizer_is_exact(registry, tmp_path):
     options = {"width": 32, "optim": "adamw_torch_8bit", "max_steps": 3, "eval_strategy": "no"}
     calm = trainer_with(tmp_path / "calm", RegistryCallback(registry, "calm"), **options)

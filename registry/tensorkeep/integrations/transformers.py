@@ -262,9 +262,8 @@ def _keeping_best(keep: Keep | None, args: TrainingArguments) -> Keep | None:
 
 def _unpickled(folder: Path, *names: str) -> dict[str, Any]:
     key = np.zeros(1, np.uint32)  # The state of NumPy's generator holds such an array.
-    with torch.serialization.safe_globals(
-        [key.__reduce__()[0], np.ndarray, np.dtype, type(key.dtype)]
-    ):
+    allowed: list[Any] = [key.__reduce__()[0], np.ndarray, np.dtype, type(key.dtype)]
+    with torch.serialization.safe_globals(allowed):
         return {
             name: torch.load(folder / name, map_location="cpu", weights_only=True)
             for name in names
