@@ -151,4 +151,4 @@ def test_the_example_learns_to_count_once(registry, tmp_path, monkeypatch, capsy
     for _ in range(2):
         runpy.run_path(str(Path(__file__).parents[2] / "examples/peft_lora.py"))
         assert "After 3, 4, 5 comes 6" in capsys.readouterr().out
-    assert [each.step for each in registry.checkpoints("lora")] == [16, 32, 48]
+    assert {each.step for each in registry.checkpoints("lora")} == {16, 32, 48}

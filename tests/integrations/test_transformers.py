@@ -27,7 +27,7 @@ BEST = {"load_best_model_at_end": True, "metric_for_best_model": "closeness"}
 
 def needs_transformers(*release):
     installed = tuple(map(int, transformers.__version__.split(".")[:2]))
-    return pytest.mark.skipif(installed < release, reason="the Trainer lacks this option")
+    return pytest.mark.skipif(installed < release, reason="this Trainer cannot do it")
 
 
 class Crash(TrainerCallback):
@@ -229,6 +229,7 @@ def stop_with_ddp(folder, url, token):
     return ends
 
 
+@needs_transformers(4, 47)  # 4.46 fails to load any optimizer with DDP on the CPU.
 def test_through_a_server_all_ranks_stop_when_one_is_signalled_and_resume_exactly(server, tmp_path):
     ends = launch(2, stop_with_ddp, tmp_path, server.url, server.token("train"), timeout=None)
     assert ends == [[(3, True), (4, False)]] * 2
