@@ -29,6 +29,7 @@ arguments = TrainingArguments(
     logging_strategy="epoch",
     save_strategy="epoch",
     save_total_limit=1,
+    report_to="none",
 )
 registry = tk.Registry()
 callback = RegistryCallback(registry, "lora", resume=True)

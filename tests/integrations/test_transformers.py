@@ -45,7 +45,7 @@ def trainer_with(folder, *callbacks, width=8, **options):
         GPT2LMHeadModel(
             GPT2Config(vocab_size=13, n_positions=4, n_embd=width, n_layer=1, n_head=2)
         ),
-        TrainingArguments(str(folder), **usual | quiet | options),
+        TrainingArguments(str(folder), report_to="none", **usual | quiet | options),
         train_dataset=ROWS,
         eval_dataset=ROWS[:2],
         compute_metrics=lambda _: {
