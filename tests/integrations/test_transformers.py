@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -24,6 +25,11 @@ ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(96).reshape(24
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "closeness"}
 
 
+def needs_transformers(*release):
+    installed = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return pytest.mark.skipif(installed < release, reason="this Trainer cannot do it")
+
+
 class Crash(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == 7:
@@ -39,7 +45,7 @@ def trainer_with(folder, *callbacks, width=8, **options):
         GPT2LMHeadModel(
             GPT2Config(vocab_size=13, n_positions=4, n_embd=width, n_layer=1, n_head=2)
         ),
-        TrainingArguments(str(folder), **usual | quiet | options),
+        TrainingArguments(str(folder), report_to="none", **usual | quiet | options),
         train_dataset=ROWS,
         eval_dataset=ROWS[:2],
         compute_metrics=lambda _: {
@@ -139,7 +145,16 @@ def test_what_cannot_be_resumed_is_refused(calm, tmp_path):
         callback.restore(trainer, "run")
 
 
-@torch.compiler.set_stance("force_eager")
+@pytest.fixture
+def _eager():
+    if not hasattr(torch.compiler, "set_stance"):
+        pytest.skip("this torch would compile the optimizer, which is slow")
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@needs_transformers(4, 49)
+@pytest.mark.usefixtures("_eager")
 def test_resuming_with_an_8_bit_optimizer_is_exact(registry, tmp_path):
     options = {"width": 32, "optim": "adamw_torch_8bit", "max_steps": 3, "eval_strategy": "no"}
     calm = trainer_with(tmp_path / "calm", RegistryCallback(registry, "calm"), **options)
@@ -162,6 +177,7 @@ class Signal(TrainerCallback):
 
 
 EPOCHS = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+ON_BEST = {"save_strategy": "best", "metric_for_best_model": "closeness"}
 
 
 @pytest.mark.parametrize(
@@ -170,7 +186,7 @@ EPOCHS = {"save_strategy": "epoch", "eval_strategy": "epoch"}
         (5, {}, [2, 4, 5], False),
         (4, EPOCHS, [3, 4], False),
         (6, EPOCHS, [3, 6], True),
-        (4, {"save_strategy": "best", "metric_for_best_model": "closeness"}, [2, 4], True),
+        pytest.param(4, ON_BEST, [2, 4], True, marks=needs_transformers(4, 47)),
     ],
 )
 def test_stop_on_saves_the_step_once_and_resuming_is_exact(
@@ -213,6 +229,7 @@ def stop_with_ddp(folder, url, token):
     return ends
 
 
+@needs_transformers(4, 47)  # 4.46 fails to load any optimizer with DDP on the CPU.
 def test_through_a_server_all_ranks_stop_when_one_is_signalled_and_resume_exactly(server, tmp_path):
     ends = launch(2, stop_with_ddp, tmp_path, server.url, server.token("train"), timeout=None)
     assert ends == [[(3, True), (4, False)]] * 2
