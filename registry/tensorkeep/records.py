@@ -644,12 +644,16 @@ class ModelVersion:
         version: The number that MLflow gave it.
         alias: The alias that now points at it; None if none was asked for.
         checkpoint: The checkpoint that it serves.
+        key: The entry of the state that it serves; None if none was chosen.
+        model: The function that builds its model; None if it is no pyfunc model.
     """
 
     name: str
     version: int
     alias: str | None
     checkpoint: Checkpoint
+    key: str | None = None
+    model: str | None = None
 
 
 @record("name", "status", "time", "metrics", "error")

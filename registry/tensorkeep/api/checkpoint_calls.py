@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep import configs, records
 from tensorkeep.api.base import Calls, Ref, name_of, ref_of
-from tensorkeep.backend.reads import reading
+from tensorkeep.backend.reads import reading, with_key
+from tensorkeep.errors import InvalidInputError
 from tensorkeep.metrics.values import as_floats
 from tensorkeep.records import Checkpoint, RunInfo
 from tensorkeep.refs import (
@@ -193,24 +194,47 @@ class CheckpointCalls(Calls):
         """
         return self._backend.checkpoints.evaluations(ref_of(ref))
 
-    def promote(self, ref: Ref, name: str, *, alias: str | None = None) -> records.ModelVersion:
+    def promote(
+        self,
+        ref: Ref,
+        name: str,
+        *,
+        alias: str | None = None,
+        key: str | None = None,
+        model: str | None = None,
+    ) -> records.ModelVersion:
         """Make a checkpoint a version in MLflow's Model Registry, which also protects it.
 
         Args:
             ref: A reference such as `"detector@best"`, or a `Checkpoint`.
             name: The registered model's name. It is created if it is new.
             alias: An alias to point at the version, such as `"champion"`.
+            key: The entry of the state that holds the version's weights, such as `"ema"`.
+            model: A function that builds the model, as `"pkg.mod:function"`. The version is then
+                an MLflow pyfunc model. Only MLflow's load imports and calls the function.
 
         Returns:
             The version, which `"models:/name@alias"` and `"models:/name/number"` now refer to.
 
         Raises:
-            NotFoundError: No checkpoint outside the trash matches.
+            NotFoundError: No checkpoint outside the trash matches, or `key` names no state dict.
+            MismatchError: With `model`, the state holds no weights, or `key` must choose.
             ConflictError: It was named by its id, and is in the trash.
-            InvalidInputError: The registry has no mirror, or MLflow would refuse the name.
+            InvalidInputError: The registry has no mirror, MLflow would refuse the name, or `model`
+                cannot be used.
             UnavailableError: MLflow does not answer.
+
+        Example:
+            registry.promote("gan@best", "faces", alias="live", key="generator", model="nets:build")
+            mlflow.pyfunc.load_model("models:/faces@live").predict(noise)
         """
-        return self._backend.checkpoints.promote(ref_of(ref), name, alias)
+        if not isinstance(model, str | None):
+            raise InvalidInputError(
+                f"`model` takes the name of a function that builds the model, such as "
+                f"'nets:build'; got a {type(model).__name__}."
+            )
+        ref, key = with_key(self._backend, ref_of(ref), None if key is None else str(key))
+        return self._backend.checkpoints.promote(ref, name, alias, key=key, model=model)
 
     def sync(self, *, forget: bool = False) -> records.SyncReport:
         """Send MLflow all that it has not heard yet. Runs do so by themselves while it is up.

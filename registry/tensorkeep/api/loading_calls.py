@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep import records
 from tensorkeep.api.base import Calls, Ref, ref_of
 from tensorkeep.backend.leases import leased
-from tensorkeep.backend.reads import reading
+from tensorkeep.backend.reads import reading, with_key
 from tensorkeep.records import Checkpoint
 from tensorkeep.signals import Until, postponed
 
@@ -78,8 +78,9 @@ class LoadingCalls(Calls):
         from tensorkeep.weights.load.new_state import floating_dtype, load_weights
 
         prefixes = [strip] if isinstance(strip, str) else list(strip)
+        ref, key = with_key(self._backend, ref_of(ref), key)
         options = pick_device(device), floating_dtype(dtype), key, prefixes
-        return reading(self._backend, ref_of(ref), lambda s: load_weights(s, *options), Until.WAIT)
+        return reading(self._backend, ref, lambda s: load_weights(s, *options), Until.WAIT)
 
     @postponed(Until.CTRL_C)
     def load_into(
@@ -116,8 +117,9 @@ class LoadingCalls(Calls):
         from tensorkeep.weights.load.into_module import load_into
         from tensorkeep.weights.names.match import prefixes_to_skip
 
+        ref, key = with_key(self._backend, ref_of(ref), key)
         options = model, key, strict, prefixes_to_skip(skip)
-        return reading(self._backend, ref_of(ref), lambda stored: load_into(stored, *options))
+        return reading(self._backend, ref, lambda stored: load_into(stored, *options))
 
     def lease(self, ref: Ref) -> AbstractContextManager[Checkpoint]:
         """Keep a checkpoint from being removed or slimmed while a `with` block runs.

@@ -147,9 +147,18 @@ class Checkpoints(Protocol):
         """Add to the checkpoint's evaluation of that name; with `error`, as a failure."""
 
     def promote(
-        self, ref: str, name: str, alias: str | None, once: str | None = None
+        self,
+        ref: str,
+        name: str,
+        alias: str | None,
+        once: str | None = None,
+        key: str | None = None,
+        model: str | None = None,
     ) -> records.ModelVersion:
         """A repeat with the same `once` gives the version that the first call made."""
+
+    def version(self, uri: str) -> tuple[str, str | None]:
+        """Of a `models:/` name: its checkpoint's `ref`, and the key that it was promoted with."""
 
 
 class Bytes(Protocol):

@@ -9,6 +9,7 @@ from tensorkeep.backend.interface import Backend
 from tensorkeep.backend.leases import leased_if_possible
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.records import Checkpoint
+from tensorkeep.refs import is_model_uri
 from tensorkeep.signals import Until, postponed
 from tensorkeep.tasks import detached
 
@@ -20,6 +21,11 @@ T = TypeVar("T")
 
 class _DamagedError(CorruptError):
     """Its message names the checkpoint, so a `reading` further out passes it on as it is."""
+
+
+def with_key(backend: Backend, ref: str, key: str | None) -> tuple[str, str | None]:
+    """The reference and the key to read weights by. A model version brings its own key."""
+    return backend.checkpoints.version(ref) if key is None and is_model_uri(ref) else (ref, key)
 
 
 def open_stored(backend: Backend, checkpoint: Checkpoint) -> "StoredCheckpoint":

@@ -16,14 +16,23 @@ def promote(
     ref: RefArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model's name.")],
     alias: Annotated[str | None, typer.Option(help="Point this alias at the new version.")] = None,
+    key: output.Key = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PKG.MOD:FUNCTION",
+            help="Builds the model, so that MLflow can serve it. Only MLflow's load runs it.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a checkpoint a version in MLflow's Model Registry, which protects it."""
     with output.progress("Registering"):
-        version = output.registry(context).promote(ref, name, alias=alias)
+        version = output.registry(context).promote(ref, name, alias=alias, key=key, model=model)
     also = f" and models:/{version.name}@{version.alias}" if version.alias else ""
     uri = f"models:/{version.name}/{version.version}"
-    output.result(version, as_json, f"{version.checkpoint} is now {uri}{also}")
+    entry = f" ({version.key})" if version.key else ""
+    output.result(version, as_json, f"{version.checkpoint}{entry} is now {uri}{also}")
 
 
 @app.command(rich_help_panel="Move")

@@ -9,6 +9,7 @@ from fastapi.security import HTTPBearer
 from tensorkeep.backend.interface import RunHandle
 from tensorkeep.backend.local import references
 from tensorkeep.backend.local.backend import LocalBackend
+from tensorkeep.backend.reads import with_key
 from tensorkeep.catalog import audit, checkpoints, runs, tokens
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
@@ -100,6 +101,12 @@ class Access:
                 f"{text} names no checkpoint of the project {self.token.project}. "
                 "Check the model's name and its alias or version in MLflow."
             ) from None
+
+    def with_key(self, text: str, key: str | None) -> tuple[str, str | None]:
+        """Like `ref`, for a read of weights: a model version brings its own key."""
+        self.ref(text)
+        found, key = with_key(self.backend, text, key)
+        return self.ref(found), key  # Checked again, since an alias may have moved meanwhile.
 
     def _by_id(self, named: Target, checkpoint_id: str) -> str:
         """What counts is the project that the checkpoint is in now, not the one that is named."""

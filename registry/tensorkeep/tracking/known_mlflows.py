@@ -24,7 +24,7 @@ from tensorkeep.tracking.mlflow_client import Refusal, connect, or_refusal
 from tensorkeep.tracking.probe import probe
 from tensorkeep.tracking.registration import Registration
 from tensorkeep.tracking.sqlite_uris import missing_file
-from tensorkeep.tracking.versions import NoModelError, VersionIndex
+from tensorkeep.tracking.versions import NoModelError, Resolved, VersionIndex
 
 
 class KnownMlflows:
@@ -81,7 +81,7 @@ class KnownMlflows:
                 found[checkpoint_id] = answer
         return found
 
-    def _resolve_in(self, registry: str | None, reference: str) -> str:
+    def _resolve_in(self, registry: str | None, reference: str) -> Resolved:
         main = self._main_uri
         if missing := next(filter(missing_file, (main, registry or main)), None):
             self._check_unused(missing)
@@ -92,8 +92,8 @@ class KnownMlflows:
             reference, lambda model: self._repo.query(lambda tx: outbox.owner_of_model(tx, model))
         )
 
-    def resolve(self, reference: str) -> str:
-        """The id of the checkpoint that a `models:/` reference names."""
+    def resolve(self, reference: str) -> Resolved:
+        """What a `models:/` reference names."""
         try:
             return self._resolve_in(self.checked_registry(self._main_uri), reference)
         except NoModelError:

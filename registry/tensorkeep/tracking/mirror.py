@@ -108,18 +108,29 @@ class Mirror:
         return found if answered else None
 
     def promote(
-        self, checkpoint: Checkpoint, name: str, alias: str | None, once: str | None
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        alias: str | None,
+        once: str | None,
+        key: str | None,
+        model: str | None,
     ) -> ModelVersion:
         names.check_promotion(name, alias)
         main_uri = self.settings.uri or self._refuse("promote a checkpoint")
-        version = self._call(main_uri, "promote", checkpoint.id, name, alias, once)
-        return ModelVersion(name, version, alias, checkpoint)
+        version = self._call(main_uri, "promote", checkpoint.id, name, alias, once, key, model)
+        return ModelVersion(name, version, alias, checkpoint, key, model)
 
     def resolve(self, uri: str) -> str:
         """The id of the checkpoint that a `models:/` reference names."""
+        return self.version(uri)[0]
+
+    def version(self, uri: str) -> tuple[str, str | None]:
+        """The same id, and the key that the version was promoted with."""
         self._repo.open()
         main_uri = self.settings.known_uri or self._refuse(f"look up {uri}")
-        return str(self._call(main_uri, "resolve", uri))
+        checkpoint_id, key = self._call(main_uri, "version", uri)
+        return checkpoint_id, key
 
     def _ask(self, main_uri: str, others: frozenset[str], ids: list[str]) -> dict[str, str] | None:
         started = time.monotonic()

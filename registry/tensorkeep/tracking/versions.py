@@ -30,6 +30,8 @@ _RELIST_SECONDS = 600
 
 VersionKey = tuple[str, str]
 """A model's name, and a version's number."""
+Resolved = tuple[str, str | None]
+"""The id of a checkpoint, and the key that its version was promoted with."""
 
 
 class Presence(Enum):
@@ -88,11 +90,13 @@ class VersionIndex:
             Presence.THERE if target and self._owner(target) == checkpoint_id else Presence.UNKNOWN
         )
 
-    def resolve(self, reference: str, owner_of_model: Callable[[str], str | None]) -> str:
-        """The id of the checkpoint that a `models:/` reference to a version or model id names."""
-        parts = _REFERENCE.fullmatch(reference)
+    def resolve(self, reference: str, owner_of_model: Callable[[str], str | None]) -> Resolved:
+        """What a `models:/` reference to a version or model id names."""
+        parts, pointer = _REFERENCE.fullmatch(reference), None
         if parts and parts.lastgroup != "name":
-            target = self._target(self._version(reference, **parts.groupdict()))
+            version = self._version(reference, **parts.groupdict())
+            pointer = uris.pointer(self._source(version))
+            target = pointer.id if pointer else self._target(version)
         elif parts and uris.MODEL_ID.fullmatch(parts["name"]):
             target = parts["name"]
         else:
@@ -100,7 +104,7 @@ class VersionIndex:
                 f"{reference!r} is not a reference. Write models:/name@alias or models:/name/3."
             )
         if target and (owner := owner_of_model(target) or self._owner(target)):
-            return owner
+            return owner, pointer.key if pointer else None
         raise NotFoundError(
             f"{reference} is not a tensorkeep checkpoint. Load it with MLflow itself."
         )
@@ -150,13 +154,17 @@ class VersionIndex:
             self._listed = time.monotonic()
         self._newest = newest
 
-    def _target(self, version: ModelVersion) -> str | None:
-        """What a version points at: the id of a checkpoint or of a logged model."""
+    def _source(self, version: ModelVersion) -> str:
         source = version.source or ""
         if source.startswith("models:/") and not uris.MODEL_ID.search(source):
             # A copy of another version, which may be gone by now.
             locate = self._client.get_model_version_download_uri
             source = if_exists(locate, version.name, version.version) or ""
+        return source
+
+    def _target(self, version: ModelVersion) -> str | None:
+        """What a version points at: the id of a checkpoint or of a logged model."""
+        source = self._source(version)
         if pointer := uris.pointer(source):
             return pointer.id
         if model_id := uris.MODEL_ID.search(source):

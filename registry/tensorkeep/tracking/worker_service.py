@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from tensorkeep.catalog import checkpoints, outbox, runs
@@ -18,6 +20,7 @@ from tensorkeep.tracking import names, registration, run_tags, uris
 from tensorkeep.tracking.known_mlflows import KnownMlflows
 from tensorkeep.tracking.mlflow_client import usable_model
 from tensorkeep.tracking.run_sender import RunSender
+from tensorkeep.tracking.versions import Resolved
 
 _RETRY_SECONDS = 0.1
 
@@ -30,6 +33,18 @@ class _DownError(UnavailableError):
         self.uri = uri
 
 
+def _made_before(
+    client: MlflowClient, name: str, once: str | None, source: str
+) -> ModelVersion | None:
+    """The version that an earlier try made. Its run may have been renamed since."""
+
+    def meaning(uri: str | None) -> object:
+        return (pointer := uris.pointer(uri or "")) and (pointer.id, pointer.key, pointer.model)
+
+    found = client.search_model_versions(f"tags.`tensorkeep.once` = '{once}'") if once else []
+    return next((v for v in found if v.name == name and meaning(v.source) == meaning(source)), None)
+
+
 class WorkerService:
     """The calls that `WorkerClient.call` reaches. Each takes first the URI that it is about."""
 
@@ -38,6 +53,7 @@ class WorkerService:
         self._mlflows = KnownMlflows(self._repo, main_uri)
         self._client = self._mlflows.client
         self._run_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._promoting = threading.Lock()
         self._holds: set[str] = set()
         self._sent = 0
         self._notices: set[str] = set()
@@ -69,14 +85,24 @@ class WorkerService:
         return self._mlflows.forget()
 
     def resolve(self, _: str, reference: str) -> str:
+        return self._mlflows.resolve(reference)[0]
+
+    def version(self, _: str, reference: str) -> Resolved:
         return self._mlflows.resolve(reference)
 
     def promote(
-        self, uri: str, checkpoint_id: str, name: str, alias: str | None, once: str | None = None
+        self,
+        uri: str,
+        checkpoint_id: str,
+        name: str,
+        alias: str | None,
+        once: str | None = None,
+        key: str | None = None,
+        builder: str | None = None,
     ) -> int:
         """Register a checkpoint as a version of a model. Returns the version's number.
 
-        The newest version is used again if a call with the same `once` made it.
+        A version is used again if a call with the same arguments and the same `once` made it.
         """
         client = self._client(uri, self._mlflows.checked_registry(uri))
         with self._repo.change() as tx:
@@ -95,19 +121,18 @@ class WorkerService:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        tags = {"tensorkeep.ref": row.checkpoint.ref} | ({"tensorkeep.once": once} if once else {})
-        tags |= run_tags.of_parents(row.checkpoint)
-        newest = client.get_registered_model(name).latest_versions if once else []
-        version = next((each for each in newest if tags.items() <= each.tags.items()), None) or (
-            client.create_model_version(
+        source = uris.of_checkpoint(row.checkpoint, self._repo.location.url, key, builder)
+        facts = {"ref": row.checkpoint.ref, "once": once, "key": key, "model": builder}
+        tags = {f"tensorkeep.{fact}": names.value(text) for fact, text in facts.items() if text}
+        with self._promoting:  # A repeat may come while the first call is still under way.
+            made = _made_before(client, name, once, source) or client.create_model_version(
                 name,
-                uris.of_checkpoint(row.checkpoint, self._repo.location.url),
+                source,
                 run_id=model.source_run_id if model else None,
                 model_id=model.model_id if model else None,
-                tags=tags,
+                tags=tags | run_tags.of_parents(row.checkpoint),
             )
-        )
-        version = version.version
+        version = made.version
         with self._repo.change() as tx:
             now = checkpoints.by_id(tx, checkpoint_id) or row
             known = [*registration.remembered(now.registered), (name, str(version))]

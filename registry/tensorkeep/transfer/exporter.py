@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from tensorkeep.backend.interface import Backend
-from tensorkeep.backend.reads import reading
+from tensorkeep.backend.reads import reading, with_key
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.formats import writer
 from tensorkeep.weights.safetensors_file import SafetensorsFile
@@ -27,6 +27,7 @@ def export(backend: Backend, ref: str, path: Path, key: str | None) -> Path:
             f"{path} would hold the whole state, so there is no key to choose. Export to a "
             ".safetensors file, or leave the key out."
         )
+    ref, key = with_key(backend, ref, key)
 
     def weights(stored: StoredCheckpoint) -> None:
         file = SafetensorsFile(stored, key)

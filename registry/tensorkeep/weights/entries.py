@@ -122,6 +122,11 @@ class Entry:
         return normalized_names(self.node["keys"], self.node.get("wrappers"), strip)
 
 
+def state_dicts(root: Node) -> list[Entry]:
+    """Each state dict in a saved state, outside of its optimizers."""
+    return [Entry(where, node) for where, node in _mappings(root) if is_state_dict(node)]
+
+
 def find_weights(root: Node, key: object, owner: object, *, quiet: bool = False) -> Entry:
     """The entry that holds the model's weights. `owner` names the checkpoint in an error."""
     mappings = list(_mappings(root))

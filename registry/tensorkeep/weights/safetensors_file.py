@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from tensorkeep.errors import InvalidInputError
-from tensorkeep.weights.entries import find_weights, is_tensor, tensor_indices
+from tensorkeep.weights.entries import Entry, find_weights, is_tensor, tensor_indices
 from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
 _DTYPES = {
@@ -34,10 +34,11 @@ class SafetensorsFile:
     """
 
     def __init__(
-        self, stored: StoredCheckpoint, key: str | None = None, strip: Iterable[str] = ()
+        self, stored: StoredCheckpoint, key: str | Entry | None = None, strip: Iterable[str] = ()
     ) -> None:
         self._stored = stored
-        entry = find_weights(stored.manifest.tree, key, stored.checkpoint)
+        root = stored.manifest.tree
+        entry = key if isinstance(key, Entry) else find_weights(root, key, stored.checkpoint)
         items, tensors = entry.items, stored.manifest.tensors
         indices: dict[str, int] = {}
         self.omitted: list[str] = []

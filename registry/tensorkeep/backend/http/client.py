@@ -10,7 +10,7 @@ from tensorkeep.backend.http.connection import Connection, HttpTopic, not_offere
 from tensorkeep.backend.http.copies import HttpCopies
 from tensorkeep.backend.http.runs import HttpRuns
 from tensorkeep.backend.interface import Backend
-from tensorkeep.errors import NotFoundError
+from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import Target
 from tensorkeep.retention.policy import Keep
@@ -56,10 +56,25 @@ class HttpCheckpoints(HttpTopic):
         return self.server.ask("POST", "evaluations", Checkpoint, body=body)
 
     def promote(
-        self, ref: str, name: str, alias: str | None, once: str | None = None
+        self,
+        ref: str,
+        name: str,
+        alias: str | None,
+        once: str | None = None,
+        key: str | None = None,
+        model: str | None = None,
     ) -> records.ModelVersion:
         body = _by_id(self.server, ref) | {"name": name, "alias": alias, "once": once or new_id()}
+        # An older server refuses fields that it does not know, even if they are null.
+        body |= {name: text for name, text in (("key", key), ("model", model)) if text is not None}
         return self.server.ask("POST", "versions", records.ModelVersion, body=body)
+
+    def version(self, uri: str) -> tuple[str, str | None]:
+        try:
+            found = self.server.get("versions", wire.Version, ref=uri)
+        except InvalidInputError:  # An older server lacks the route. Any other cause shows again.
+            return self.get(uri).ref, None
+        return found.ref, found.key
 
 
 class HttpHolds(HttpTopic):

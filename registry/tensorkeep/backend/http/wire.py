@@ -63,6 +63,14 @@ class Claim:
 
 
 @dataclasses.dataclass(frozen=True)
+class Version:
+    """The checkpoint of a model version, and the key that it was promoted with."""
+
+    ref: str
+    key: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Started:
     run: RunHandle
     warnings: list[str]

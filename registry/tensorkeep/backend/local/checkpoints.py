@@ -1,14 +1,18 @@
 """`Checkpoints`, in the catalog and in MLflow's Model Registry."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tensorkeep.backend.leases import leased
+from tensorkeep.backend.local.bytes import LocalBytes
 from tensorkeep.backend.local.holds import LocalHolds
-from tensorkeep.backend.local.references import resolve
+from tensorkeep.backend.local.references import of_version, resolve
 from tensorkeep.backend.local.topic import Topic
+from tensorkeep.backend.reads import damaged
 from tensorkeep.catalog import checkpoints, evaluations, runs
 from tensorkeep.catalog.database import Tx
+from tensorkeep.errors import CorruptError
 from tensorkeep.maintenance.removal import current, outside_trash
 from tensorkeep.records import Attachment, Checkpoint, Evaluation, ModelVersion
 from tensorkeep.refs import Target
@@ -59,11 +63,34 @@ class LocalCheckpoints(Topic):
         return self.repo.changed(change)
 
     def promote(
-        self, ref: str, name: str, alias: str | None, once: str | None = None
+        self,
+        ref: str,
+        name: str,
+        alias: str | None,
+        once: str | None = None,
+        key: str | None = None,
+        model: str | None = None,
     ) -> ModelVersion:
         holds = LocalHolds(self.repo, self.mirror, self.pruning)
         with leased(holds, ref) as checkpoint:
+            if key is not None or model is not None:
+                self._check_choice(checkpoint, key, model)
             with self.repo.change() as tx:
                 outside_trash(tx, checkpoint)
                 self.mirror.settings.remember(tx)
-            return self.mirror.promote(checkpoint, name, alias, once)
+            return self.mirror.promote(checkpoint, name, alias, once, key, model)
+
+    def version(self, uri: str) -> tuple[str, str | None]:
+        return of_version(self.repo, self.mirror, uri)
+
+    def _check_choice(self, checkpoint: Checkpoint, key: str | None, model: str | None) -> None:
+        from tensorkeep.tracking import model_folder
+        from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
+
+        contents = LocalBytes(self.repo, self.mirror, self.pruning)
+        try:
+            manifest = contents.manifest(checkpoint)
+        except CorruptError as error:
+            raise damaged(checkpoint, error) from error
+        stored = StoredCheckpoint(checkpoint, manifest, partial(contents.read, checkpoint))
+        model_folder.check(stored, key, model)

@@ -17,14 +17,19 @@ def parse(repo: Repository, mirror: Mirror, ref: str) -> Reference:
     """A `models:/` name becomes the id of the checkpoint that MLflow has under it."""
     if not is_model_uri(ref):
         return parse_reference(ref)
-    checkpoint_id = mirror.resolve(ref)
+    return parse_reference(of_version(repo, mirror, ref)[0])
+
+
+def of_version(repo: Repository, mirror: Mirror, ref: str) -> tuple[str, str | None]:
+    """Of a `models:/` name: its checkpoint's `ref`, and the key that it was promoted with."""
+    checkpoint_id, key = mirror.version(ref)
     row = repo.query(lambda tx: checkpoints.by_id(tx, checkpoint_id))
     if row is None:
         raise NotFoundError(
             f"{ref} points at the checkpoint {checkpoint_id}, which {repo.location.label} does "
             "not have. Check that this is the registry it was promoted from."
         )
-    return parse_reference(row.checkpoint.ref)
+    return row.checkpoint.ref, key
 
 
 def resolve(tx: Tx, reference: Reference) -> Checkpoint:

@@ -58,7 +58,8 @@ def weights(
     """
     asked, holder = request.headers, caller.holder("a download")
     with ExitStack() as held:
-        checkpoint = leased_if_possible(caller.backend, caller.ref(ref), held, holder)
+        found, key = caller.with_key(ref, key)
+        checkpoint = leased_if_possible(caller.backend, found, held, holder)
         try:
             file = SafetensorsFile(open_stored(caller.backend, checkpoint), key, strip or ())
         except CorruptError as error:

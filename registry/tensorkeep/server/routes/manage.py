@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from tensorkeep import records
+from tensorkeep.backend.http import wire
 from tensorkeep.backend.local import references
 from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance import removal
@@ -32,6 +33,8 @@ class Promotion(Named):
     name: str
     alias: str | None = None
     once: Id | None = Field(None, description="A repeat with the same text makes no new version.")
+    key: str | None = Field(None, description="The entry that holds the weights.")
+    model: str | None = Field(None, description="`pkg.mod:function`, which MLflow's load calls.")
 
 
 class Policy(Body):
@@ -112,7 +115,16 @@ def promote(caller: Manager, body: Promotion) -> records.ModelVersion:
     """Make a checkpoint a version in MLflow's Model Registry."""
     ref = caller.ref(body.ref)
     caller.check_model(body.name, body.alias)
-    return caller.backend.checkpoints.promote(ref, body.name, body.alias, body.once)
+    options = body.alias, body.once, body.key, body.model
+    return caller.backend.checkpoints.promote(ref, body.name, *options)
+
+
+@router.get("/versions")
+@as_json
+def version(caller: Caller, ref: Ref) -> wire.Version:
+    """The checkpoint that a `models:/` name points at, and the key that it was promoted with."""
+    found, key = caller.with_key(ref, None)
+    return wire.Version(caller.backend.checkpoints.get(found).ref, key)
 
 
 @router.post("/sync")
