@@ -365,6 +365,7 @@ class Replies:
         assert self.cli(self.registry, "init", "--mlflow", "sqlite:///mlflow.db").code == 0
         self.run("promote", "r", "model", "--alias", "champion")
         self.run("promote", "r", "model")
+        self.run("promote", "r", "model", "--key", "model", "--model", "nets:build")
         self.run("sync")
         self.run("runs")
         self.ask("GET /v1/runs")
@@ -373,6 +374,7 @@ class Replies:
         self.server.start()
         client = self._client()
         client.promote("r", "model")
+        self.ask("GET /v1/versions", ref="models:/model/3")
         client.sync()
         assert client.mlflow_uri
         start = {"run": "lent", "attempt": "a" * 20, "mlflow_run": ["sqlite:///other.db", "1"]}

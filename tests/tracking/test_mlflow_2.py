@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
+import mlflow
 import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tests.support import missing
 from tests.tracking.servers import Server
 
@@ -46,7 +48,11 @@ def test_it_gets_runs_params_metrics_and_versions_and_the_user_hears_what_it_lac
     assert remote.info.artifact_uri.startswith("mlflow-artifacts:")
     assert [path.read_text() for path in tmp_path.rglob("config.yaml")] == ["lr: 0.1\n"]
 
-    registry.promote("r@1", "net", alias="champion")
+    promote = backend_of(registry).checkpoints.promote
+    repeated = [promote("r@1", "net", "champion", "once", "", "nets:build") for _ in range(2)]
+    assert [each.version for each in repeated] == [1, 1]
+    folder = Path(mlflow.artifacts.download_artifacts("models:/net/1", dst_path=tmp_path / "out"))
+    assert "model: nets:build" in (folder / "MLmodel").read_text()
     registry.prune("r", keep=tk.Keep(last=1))
     assert [each.step for each in registry.checkpoints("r")] == [1, 2]
     assert registry.weights("models:/net@champion")["w"].tolist() == [1.0, 1.0]

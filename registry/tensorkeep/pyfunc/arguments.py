@@ -56,7 +56,8 @@ def _split(
         return [data], {}
     named = {str(name): batch for name, batch in data.items()}
     if signature is None:
-        if len(named) == 1 and not named.keys() & inspect.signature(model.forward).parameters:
+        parameters = inspect.signature(model.forward).parameters
+        if len(named) == 1 and not named.keys() & parameters:
             return list(named.values()), {}
         return [], named
     if signature.input not in named:
