@@ -24,7 +24,7 @@ _STATUS_COLOURS = {"running": "green", "failed": "red", "interrupted": "yellow",
 def runs(
     context: typer.Context,
     within: Annotated[
-        str | None, typer.Argument(metavar="[PROJECT]", help="By default, all projects.")
+        str | None, typer.Argument(metavar="PROJECT", help="By default, all projects.")
     ] = None,
     project: Annotated[str | None, typer.Option(help="The same as PROJECT.")] = None,
     where: output.Where = None,
@@ -39,7 +39,7 @@ def runs(
         raise InvalidInputError("Give only one of --csv and --json, and of PROJECT and --project.")
     project, strict = within or project, as_csv or within
     found = output.registry(context).runs(
-        project, where=where or ("" if strict else None), sort=sort
+        project, where=" ".join(where or ()) or ("" if strict else None), sort=sort
     )
     if as_csv:
         _print_csv(found, sort)
