@@ -21,6 +21,10 @@ def linear(config):
     return model
 
 
+def score(model, device):
+    return {"first_weight": model.weight[0, 0].item()}
+
+
 Scores = namedtuple("Scores", "logits hidden")
 
 

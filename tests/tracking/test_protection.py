@@ -170,7 +170,7 @@ def test_a_process_without_the_variable_asks_where_the_version_was_made(
         "registered in MLflow as net/1",
     )
     assert steps(registry) == [1, 3]
-    assert cron.resolve(uri, "models:/net@champion") == registry.get("r@1").id
+    assert cron.resolve(uri, "models:/net@champion") == (registry.get("r@1").id, None)
     (tmp_path / "models.db").rename(tmp_path / "away.db")
     with pytest.raises(tk.ConflictError, match=r"models\.db is missing"):
         registry.remove("r@1")

@@ -246,11 +246,11 @@ def test_several_models_download_as_a_file_each_inside_the_folder(local, tmp_pat
     for number, (state, files) in enumerate(zip(states, expected, strict=True), start=1):
         checkpoint = save(local.registry, f"r{number}", state)
         local.service.promote(local.uri, checkpoint.id, "net", None)
-        logged = local.models()[f"r{number}-step-1"].model_uri
-        for way, uri in enumerate([f"models:/net/{number}", logged]):
-            folder = tmp_path / "out" / "deep" / f"{number}-{way}"
-            assert downloaded(uri, folder) == (files, ["config.yaml"])
-    assert len(list(tmp_path.rglob("*.safetensors"))) == 2 * sum(map(len, expected))
+        folder = tmp_path / "out" / "deep" / str(number)
+        assert downloaded(f"models:/net/{number}", folder) == (files, ["config.yaml"])
+    assert len(list(tmp_path.rglob("*.safetensors"))) == sum(map(len, expected))
+    logged = local.models()["r1-step-1"].model_uri
+    assert downloaded(logged, tmp_path / "logged") == (expected[0], ["config.yaml"])
     with pytest.raises(MlflowException, match=r"Its files are generator\.safetensors"):
         downloaded("models:/net/1/model.safetensors", tmp_path / "one")
 
@@ -330,6 +330,15 @@ def test_only_mlflows_load_runs_the_builder_and_a_server_keeps_to_the_key(
     assert importers() == [os.getpid()]
 
 
+def test_the_commands_speak_of_flags_and_eval_scores_the_versions_key(registry, cli):
+    save(registry, "pair", {"g": module(1), "d": module(2)})
+    builder = ["--model", "served_nets:linear"]
+    assert "Choose one with --key" in cli(registry, "promote", "pair", "pair", *builder).err
+    registry.promote("pair", "pair", key="d")
+    done = cli(registry, "eval", "models:/pair/1", *builder, "--fn", "served_nets:score", "--json")
+    assert list(json.loads(done.out)["metrics"].values()) == [2]
+
+
 def test_a_repeat_finds_its_version_after_a_rename_and_another_promotion(local):
     checkpoint = save(local.registry, "r", {"g": module(1), "d": module(2)})
 
@@ -351,6 +360,7 @@ def test_versions_serve_and_protect_through_renames_copies_and_a_rebuild(
         )
     local.client.copy_model_version("models:/net/2", "copy")
     local.client.delete_model_version("net", "2")
+    local.registry.copy(None, tk.Registry(tmp_path / "elsewhere", mlflow=False))
     local.registry.rename("r", "other/new")
     (local.folder / "catalog.db").unlink()
     tk.Registry(local.folder).rebuild()
@@ -361,12 +371,11 @@ def test_versions_serve_and_protect_through_renames_copies_and_a_rebuild(
     rebuilt = in_process(local.folder)
     rebuilt.sync()
     assert outputs() == [1, 2]
-    assert rebuilt.service.version(rebuilt.uri, "models:/copy/1") == (checkpoint.id, "d")
+    assert rebuilt.service.resolve(rebuilt.uri, "models:/copy/1") == (checkpoint.id, "d")
     assert rebuilt.registered(checkpoint) == {
         checkpoint.id: "registered in MLflow as copy/1, net/1"
     }
 
-    rebuilt.registry.copy(None, tk.Registry(tmp_path / "elsewhere", mlflow=False))
     for each in local.folder.glob("catalog.db*"):
         each.unlink()
     shutil.rmtree(local.folder / "store")

@@ -60,7 +60,7 @@ def test_a_version_made_by_mlflow_itself_is_found_until_it_is_deleted(local, sav
     local.client.create_registered_model("net")
     local.client.create_model_version("net", source(local.models()["r-step-0"]))
     assert local.registered(*saved) == {saved[0].id: "registered in MLflow as net/1"}
-    assert local.service.resolve(local.uri, "models:/net/1") == saved[0].id
+    assert local.service.resolve(local.uri, "models:/net/1") == (saved[0].id, None)
     local.client.delete_model_version("net", "1")
     assert local.registered(*saved) == {}
 
@@ -128,7 +128,7 @@ def test_references_resolve_or_say_what_there_is(local, saved):
     local.client.create_model_version("other", "s3://bucket/model")
 
     def resolve(reference):
-        return local.service.resolve(local.uri, reference)
+        return local.service.resolve(local.uri, reference)[0]
 
     assert resolve("models:/net@prod") == resolve("models:/net/1") == saved[0].id
     assert resolve("models:/net/latest") == resolve(local.models()["r-step-1"].model_uri)

@@ -68,6 +68,7 @@ def evaluate(
 ) -> None:
     """Score a checkpoint, and record the results on it."""
     from tensorkeep.backend.leases import leased
+    from tensorkeep.backend.reads import with_key
     from tensorkeep.evaluate.watcher import CLASSIFIER, results, watching
 
     if (data is None) == (fn is None):
@@ -83,6 +84,7 @@ def evaluate(
             run = parse_run(ref)
             stack.enter_context(watching(backend, run, name))
         else:
+            ref, key = with_key(backend, ref, key)
             checkpoint = stack.enter_context(leased(backend.holds, ref))
             run = Target(checkpoint.project, checkpoint.run)
 

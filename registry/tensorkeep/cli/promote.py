@@ -6,6 +6,7 @@ import typer
 
 from tensorkeep.cli import output
 from tensorkeep.cli.output import Json, RefArgument
+from tensorkeep.errors import advice_for_commands
 
 app = typer.Typer()
 
@@ -27,7 +28,7 @@ def promote(
     as_json: Json = False,
 ) -> None:
     """Make a checkpoint a version in MLflow's Model Registry, which protects it."""
-    with output.progress("Registering"):
+    with output.progress("Registering"), advice_for_commands():
         version = output.registry(context).promote(ref, name, alias=alias, key=key, model=model)
     also = f" and models:/{version.name}@{version.alias}" if version.alias else ""
     uri = f"models:/{version.name}/{version.version}"

@@ -160,7 +160,7 @@ class Access:
         if self.backend.mirror.settings.uri is None:
             return True
         try:
-            checkpoint_id = self.backend.mirror.resolve(uri)
+            checkpoint_id, _ = self.backend.mirror.resolve(uri)
         except NotFoundError:
             return True
         except InvalidInputError:  # A version that is no checkpoint.

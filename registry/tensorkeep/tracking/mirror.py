@@ -138,15 +138,11 @@ class Mirror:
         version = self._call(main_uri, "promote", checkpoint.id, name, alias, once, key, model)
         return ModelVersion(name, version, alias, checkpoint, key, model)
 
-    def resolve(self, uri: str) -> str:
-        """The id of the checkpoint that a `models:/` reference names."""
-        return self.version(uri)[0]
-
-    def version(self, uri: str) -> tuple[str, str | None]:
-        """The same id, and the key that the version was promoted with."""
+    def resolve(self, uri: str) -> tuple[str, str | None]:
+        """The id of the checkpoint that a `models:/` reference names, and the version's key."""
         self._repo.open()
         main_uri = self.settings.known_uri or self._refuse(f"look up {uri}")
-        checkpoint_id, key = self._call(main_uri, "version", uri)
+        checkpoint_id, key = self._call(main_uri, "resolve", uri)
         return checkpoint_id, key
 
     def _ask(self, main_uri: str, others: frozenset[str], ids: list[str]) -> dict[str, str] | None:

@@ -84,10 +84,7 @@ class WorkerService:
     def forget(self, _: str) -> list[str]:
         return self._mlflows.forget()
 
-    def resolve(self, _: str, reference: str) -> str:
-        return self._mlflows.resolve(reference)[0]
-
-    def version(self, _: str, reference: str) -> Resolved:
+    def resolve(self, _: str, reference: str) -> Resolved:
         return self._mlflows.resolve(reference)
 
     def promote(

@@ -22,7 +22,7 @@ def parse(repo: Repository, mirror: Mirror, ref: str) -> Reference:
 
 def of_version(repo: Repository, mirror: Mirror, ref: str) -> tuple[str, str | None]:
     """Of a `models:/` name: its checkpoint's `ref`, and the key that it was promoted with."""
-    checkpoint_id, key = mirror.version(ref)
+    checkpoint_id, key = mirror.resolve(ref)
     row = repo.query(lambda tx: checkpoints.by_id(tx, checkpoint_id))
     if row is None:
         raise NotFoundError(
