@@ -58,7 +58,8 @@ def downloaded(uri, folder):
     files = sorted(Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder))).iterdir())
     weights = [each for each in files if each.suffix == ".safetensors"]
     values = {each.stem: load_file(each)["weight"][0, 0].item() for each in weights}
-    return values, [each.name for each in files if each not in weights]
+    others = {each.name for each in files if each not in weights}
+    return values, sorted(others - {"registered_model_meta"})  # An older MLflow adds that.
 
 
 def first_weight(model):
