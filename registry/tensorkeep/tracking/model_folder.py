@@ -7,7 +7,7 @@ import json
 import logging
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -96,7 +96,7 @@ def _each_model(stored: StoredCheckpoint) -> Files:
         else:
             found[_file_name(entry, found)] = entry
     # With no weights at all, the download fails and says why.
-    chosen = found or {WEIGHTS: None}
+    chosen: Mapping[str, Entry | None] = found or {WEIGHTS: None}
     return {name: partial(_weights, stored, entry) for name, entry in chosen.items()}
 
 
