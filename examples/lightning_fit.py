@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/lightning_fit.py
 
 import os
 
-import lightning
+import lightning  # Or: import pytorch_lightning as lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset

@@ -9,12 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger, MLFlowLogger
-from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from tensorkeep import configs
@@ -24,6 +18,14 @@ from tensorkeep.backend.reads import reading
 from tensorkeep.errors import InvalidInputError, MismatchError
 from tensorkeep.integrations.frameworks import RunOptions, Stopping, from_every_rank, numbers_in
 from tensorkeep.integrations.lightning_loops import EpochReplay, unwrap, wrap_once
+from tensorkeep.integrations.lightning_packages import (
+    CheckpointIO,
+    LightningModule,
+    Logger,
+    ModelCheckpoint,
+    Trainer,
+    members,
+)
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import DEFAULT_PROJECT, parse_run
 from tensorkeep.retention.policy import Keep
@@ -49,7 +51,8 @@ class RegistryCheckpoint(ModelCheckpoint):
 
     It saves in the background on `ModelCheckpoint`'s schedule, by default after each epoch, and
     records what `self.log` sends to loggers. `ckpt_path` in `fit`, `validate` and `test` then takes
-    references such as `"detector@1200"`. It works on one device and with DDP.
+    references such as `"detector@1200"`. It works on one device and with DDP, and with the Trainer
+    of `lightning.pytorch` or of `pytorch_lightning`.
 
     Args:
         registry: The registry to save to.
@@ -121,7 +124,7 @@ class RegistryCheckpoint(ModelCheckpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
         if any(
-            getattr(type(strategy), name) is not getattr(Strategy, name)
+            getattr(type(strategy), name) not in members(f"strategies.Strategy.{name}")
             for name in ("save_checkpoint", "load_checkpoint")
         ):
             raise InvalidInputError(
@@ -331,7 +334,7 @@ class RegistryCheckpoint(ModelCheckpoint):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         # Lightning raises this on a SIGTERM that is not in `stop_on`. It ends a run as Ctrl-C does.
-        terminated = isinstance(exception, SIGTERMException)
+        terminated = isinstance(exception, members("utilities.exceptions.SIGTERMException"))
         self._close(trainer, KeyboardInterrupt() if terminated else exception)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -401,10 +404,11 @@ def _storable(value: Any) -> Any:
     return value
 
 
-def _mlflow_run(loggers: list[Logger]) -> tuple[str, str] | None:
+def _mlflow_run(loggers: list[Any]) -> tuple[str, str] | None:
     """The tracking URI and run id of the user's `MLFlowLogger`, for the run to be mirrored to."""
+    kinds = members("loggers.MLFlowLogger")
     for logger in loggers:
-        if isinstance(logger, MLFlowLogger) and logger._tracking_uri and logger.run_id:
+        if isinstance(logger, kinds) and logger._tracking_uri and logger.run_id:
             return logger._tracking_uri, logger.run_id
     return None
 

@@ -4,9 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
-
+from tensorkeep.integrations.lightning_packages import Trainer, members
 from tensorkeep.weights.stateful import RandomState
 
 _random = RandomState()
@@ -113,7 +111,7 @@ class EpochReplay:
 
 def _can_replay(trainer: Trainer) -> bool:
     """Not a loader that restores itself, nor a module that draws its own batches."""
-    fetcher = trainer.fit_loop._data_fetcher
-    return isinstance(fetcher, _PrefetchDataFetcher) and not any(
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    return isinstance(fetcher, members("loops.fetchers._PrefetchDataFetcher")) and not any(
         hasattr(loader, "load_state_dict") for loader in fetcher.combined_loader.flattened
     )

@@ -1,0 +1,48 @@
+"""`lightning.pytorch` and `pytorch_lightning` are two copies of one code, with distinct classes."""
+
+from importlib import import_module
+from operator import attrgetter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from torch.torch_version import TorchVersion
+
+
+def _installed() -> list[ModuleType]:
+    """The newest first, since the callback takes its inherited methods from that one."""
+    packages, errors = [], []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            packages.append(import_module(name))
+        except Exception as error:  # An outdated copy of one must not stop the use of the other.
+            errors.append(f"{name}: {error}")
+    if not packages:
+        raise ImportError(
+            "RegistryCheckpoint needs `pip install lightning` or `pip install pytorch-lightning`. "
+            f"Neither can be imported ({'; '.join(errors)})."
+        )
+    return sorted(packages, key=lambda package: TorchVersion(package.__version__), reverse=True)
+
+
+_PACKAGES = _installed()
+
+
+def members(path: str) -> tuple[Any, ...]:
+    """What each package has at a path such as `"loggers.MLFlowLogger"`."""
+    return tuple(map(attrgetter(path), _PACKAGES))
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.plugins.io import CheckpointIO
+else:
+    LightningModule, Trainer = members("LightningModule")[0], members("Trainer")[0]
+    Logger, CheckpointIO = members("loggers.Logger")[0], members("plugins.CheckpointIO")[0]
+
+    class ModelCheckpoint(*members("callbacks.ModelCheckpoint")):
+        """A Trainer knows its checkpoint callback by its own package's class, so this is both."""
+
+
+__all__ = ["CheckpointIO", "LightningModule", "Logger", "ModelCheckpoint", "Trainer", "members"]
