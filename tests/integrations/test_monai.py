@@ -16,7 +16,6 @@ from monai.utils import set_determinism
 
 import tensorkeep as tk
 from tensorkeep.integrations.ignite import RegistryHandler
-from tests.distributed.training import assert_equal
 from tests.states import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -144,3 +143,26 @@ def test_it_is_refused_among_the_val_handlers(registry):
     handler = RegistryHandler(registry, "run", {})
     with pytest.raises(tk.InvalidInputError, match="train_handlers"):
         SupervisedEvaluator("cpu", [1], torch.nn.Identity(), val_handlers=[handler])
+
+
+def test_the_example_resumes_and_ends_with_eval_giving_monais_dice(tmp_path, monkeypatch, capfd):
+    registry, log = tk.Registry(tmp_path / ".tensorkeep", mlflow=False), tk.Run.log
+    registry.start_run("sets-mirroring-off").close()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE)])
+
+    def log_or_ctrl_c(run, metrics, *, step):
+        if step == 15:
+            signal.raise_signal(signal.SIGINT)
+        log(run, metrics, step=step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tk.Run, "log", log_or_ctrl_c)
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+    assert [each.restored_step for each in registry.attempts("gland_1")] == [None, 12]
+    metrics = registry.get("gland_1@best").metrics
+    assert metrics["eval/dice"] == pytest.approx(metrics["val_dice"], abs=1e-6)
+    assert metrics["eval/dice"] > 0.7
+    assert "lesion" in capfd.readouterr().out
