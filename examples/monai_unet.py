@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 import monai
 import torch
+from ignite.engine import Events
 from monai import handlers, transforms
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
@@ -82,7 +83,7 @@ def train(registry, config, train_cases, valid_cases):
         resume=True,
         signature=tk.Signature(labels=["background", "gland", "lesion"]),
     )
-    SupervisedTrainer(
+    trainer = SupervisedTrainer(
         "cpu",
         epochs,
         loader,
@@ -94,7 +95,13 @@ def train(registry, config, train_cases, valid_cases):
             handlers.ValidationHandler(1, evaluator),
             saver,
         ],
-    ).run()
+    )
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def report():
+        print(f"Epoch {trainer.state.epoch}: val_dice {evaluator.state.metrics['val_dice']:.4f}")
+
+    trainer.run()
     return saver.name
 
 
@@ -115,4 +122,4 @@ if __name__ == "__main__":
             file[field] = torch.stack([case[field] for case in valid_cases]).numpy()
     command = ["--url", registry.url, "eval", f"{name}@best", "--model", "monai_unet:build"]
     command += ["--data", data]
-    subprocess.run([sys.executable, "-m", "tensorkeep", *command], cwd=HERE.parent, check=True)
+    subprocess.check_call([sys.executable, "-m", "tensorkeep", *command], cwd=HERE.parent)

@@ -125,7 +125,7 @@ def a_worker():
 @pytest.mark.parametrize(
     ("setup", "limits", "stops"),
     [
-        ({}, {"max_epochs": 3}, [1, 2, 4, 7, 8]),
+        ({}, {"max_epochs": 3}, [1, 4, 7]),
         ({"loader": own_generator}, {"max_epochs": 3}, [4, 6]),
         ({"loader": a_worker}, {"max_epochs": 2}, [4, 6]),
         ({"accumulate": 3}, {"max_epochs": 3}, [2, 4]),
@@ -209,7 +209,8 @@ def test_an_error_that_the_user_handles_fails_the_run_only_if_it_ends_it(registr
 
 def test_early_stopping_saves_and_nan_does_not(registry):
     training = Training(registry, every_n_epochs=5)
-    EarlyStopping(1, lambda _: 0, training.trainer).attach(training.evaluator)
+    stopper = EarlyStopping(1, lambda _: -training.trainer.state.epoch, training.trainer)
+    training.evaluator.add_event_handler(Events.COMPLETED, stopper)
     training.run()
     assert (steps(registry), registry.run("run").status) == ([8], "finished")
 
@@ -217,6 +218,16 @@ def test_early_stopping_saves_and_nan_does_not(registry):
     training.on(Events.ITERATION_STARTED(once=3), lambda: training.model[0].bias.data.div_(0))
     training.on(Events.ITERATION_COMPLETED, TerminateOnNan()).run()
     assert steps(registry, "nan") == [1, 2]
+
+
+def test_terminate_after_an_iteration_saves_and_the_training_can_go_on(registry):
+    def until(step, *given):
+        return Training(*given).on(Events.ITERATION_COMPLETED(once=step), Engine.terminate).run()
+
+    until(6, registry)
+    assert_same(until(8, registry).outcome(), until(8).outcome())
+    Training(registry).run()
+    assert (steps(registry), restored(registry)) == ([4, 6, 8, 12], [None, 6, 8])
 
 
 def test_plain_values_and_the_engines_own_keys_come_back(registry):

@@ -1,6 +1,7 @@
 import operator
 import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from monai.networks.nets import UNet
 from monai.utils import set_determinism
 
 import tensorkeep as tk
+from tensorkeep.cli.main import app
 from tensorkeep.integrations.ignite import RegistryHandler
 from tests.states import assert_same
 
@@ -34,7 +36,14 @@ class Training:
     """An epoch has 3 iterations, and every second epoch is validated."""
 
     def __init__(
-        self, registry=None, name="run", workers=0, first=(), better=operator.gt, amp=False, **options
+        self,
+        registry=None,
+        name="run",
+        workers=0,
+        first=(),
+        better=operator.gt,
+        amp=False,
+        **options,
     ):
         set_determinism(0)
         cases = [{"image": x, "label": (x > 0).float()} for x in torch.randn(6, 1, 8, 8)]
@@ -80,7 +89,9 @@ class Training:
                 handlers.ValidationHandler(2, evaluator, exec_at_start=True),
                 handlers.LrScheduleHandler(cycle, print_lr=False, epoch_level=False),
                 handlers.LrScheduleHandler(
-                    plateau, print_lr=False, step_transform=lambda _: evaluator.state.metrics["dice"]
+                    plateau,
+                    print_lr=False,
+                    step_transform=lambda _: evaluator.state.metrics["dice"],
                 ),
             ],
         )
@@ -156,9 +167,15 @@ def test_the_example_resumes_and_ends_with_eval_giving_monais_dice(tmp_path, mon
             signal.raise_signal(signal.SIGINT)
         log(run, metrics, step=step)
 
+    def in_this_process(command, cwd):
+        """Another would spend most of this test's time on importing MONAI."""
+        monkeypatch.syspath_prepend(cwd)
+        app([*map(str, command[3:])], standalone_mode=False)
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tk.Run, "log", log_or_ctrl_c)
         runpy.run_path(str(EXAMPLE), run_name="__main__")
+    monkeypatch.setattr(subprocess, "check_call", in_this_process)
     runpy.run_path(str(EXAMPLE), run_name="__main__")
 
     assert [each.restored_step for each in registry.attempts("gland_1")] == [None, 12]

@@ -1,8 +1,9 @@
 """The callback under the `pytorch_lightning` package, beside `lightning` and alone."""
 
+import os
 import signal
-import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -82,9 +83,19 @@ def test_its_own_handling_of_sigterm_leaves_the_run_interrupted(registry):
     assert registry.run("run").status == "interrupted"
 
 
-def python_without(missing, code):
-    hide = f"import sys; sys.modules.update(dict.fromkeys({missing!r}))"
-    return subprocess.run([sys.executable, "-c", f"{hide}\n{code}"], capture_output=True, text=True)
+@pytest.fixture
+def without(monkeypatch):
+    """Hides packages, and has the integration imported afresh."""
+
+    def hide(*packages):
+        for name in [*sys.modules]:
+            if name.partition(".")[0] in packages:
+                monkeypatch.setitem(sys.modules, name, None)
+            elif name.startswith("tensorkeep.integrations.lightning"):
+                monkeypatch.delitem(sys.modules, name)
+                monkeypatch.delattr(tk.integrations, name.rpartition(".")[2])
+
+    return hide
 
 
 @pytest.mark.parametrize(
@@ -94,17 +105,26 @@ def python_without(missing, code):
         ("lightning", ["pytorch_lightning", "lightning_fabric"]),
     ],
 )
-def test_the_example_needs_only_the_package_that_it_imports(tmp_path, package, missing):
+def test_the_example_needs_only_the_package_that_it_imports(
+    tmp_path, monkeypatch, without, package, missing
+):
     registry = tk.Registry(tmp_path / ".tensorkeep", mlflow=False)
     registry.start_run("sets-mirroring-off").close()
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it.
+    without(*missing)
     text = EXAMPLE.read_text().replace("\nimport lightning ", f"\nimport {package} as lightning ")
-    done = python_without([*missing, "transformers"], text)  # torchmetrics would import the last.
-    assert done.returncode == 0, done.stderr
+    exec(text, {"__name__": "__main__"})
     assert (registry.run("lightning").status, registry.get("lightning").step) == ("finished", 64)
 
 
-def test_with_neither_package_the_error_says_what_to_install():
-    done = python_without(
-        ["lightning", "pytorch_lightning"], "import tensorkeep.integrations.lightning_packages"
-    )
-    assert "`pip install lightning` or `pip install pytorch-lightning`" in done.stderr
+def test_an_outdated_package_is_left_out_and_the_errors_say_what_to_install(
+    registry, monkeypatch, without
+):
+    monkeypatch.setattr(pl, "__version__", "1.9.5")
+    without()
+    callback = import_module("tensorkeep.integrations.lightning").RegistryCheckpoint
+    with pytest.raises(tk.InvalidInputError, match="pip install -U pytorch-lightning"):
+        callback(registry, "run").setup(pl.Trainer(logger=False), Module(None), "fit")
+    without("lightning")
+    with pytest.raises(ImportError, match=r"pip install -U lightning.*1\.9\.5 is too old"):
+        import_module("tensorkeep.integrations.lightning")

@@ -1,1 +1,1 @@
-"""Lightning, Transformers and torch.distributed.checkpoint, each in a module of its own."""
+"""Training frameworks and torch.distributed.checkpoint, each in a module of its own."""

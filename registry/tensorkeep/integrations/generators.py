@@ -1,4 +1,4 @@
-"""The random generators that decide a loader's batches: the global ones, and those that it holds."""
+"""The random generators that decide a loader's batches: the global ones, and those it holds."""
 
 import random
 from collections import deque

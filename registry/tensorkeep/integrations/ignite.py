@@ -1,14 +1,17 @@
 """A handler for Ignite's and MONAI's trainers that sends metrics and checkpoints to a registry."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from ignite.engine import Engine, Events, State
 from torch import Tensor
+from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorkeep.api.registry import Registry
@@ -213,9 +216,12 @@ class RegistryHandler:
         ends_epoch = (
             self._progress.done == state.epoch_length or trainer.should_terminate_single_epoch
         )
-        # An epoch's last iteration waits for the epoch's validation and schedulers. And what ends
-        # a training in mid-epoch, such as TerminateOnNan, leaves no weights to resume from.
-        if not (ends_epoch or trainer.should_terminate):
+        if trainer.should_terminate:  # Ignite then skips the handlers of the epoch's end.
+            if ends_epoch:
+                self._progress.done = 0
+            if not _diverged(self._state, state.output):
+                self._save_if_due(trainer, run, last=True)
+        elif not ends_epoch:  # The last iteration waits for the epoch's validation and schedulers.
             self._save_if_due(trainer, run, last=state.iteration == state.max_iters)
 
     def _after_epoch(self, trainer: Engine, run: Run) -> None:
@@ -268,8 +274,17 @@ def _keeping_best(keep: Keep | None, evaluators: Mapping[str, Any]) -> Keep | No
     for prefix, evaluator in evaluators.items():
         if key := getattr(evaluator.state, "key_metric_name", None):
             direction = "max" if evaluator.metric_cmp_fn(1.0, 0.0) else "min"
-            return replace(keep, best=[*_prefixed(prefix, {f"{key}:{direction}": None})])
+            name = f"{prefix}/{key}" if prefix else key
+            return replace(keep, best=f"{name}:{direction}")
     return keep
+
+
+def _diverged(state: Mapping[str, Any], output: Any) -> bool:
+    """What TerminateOnNan leaves must not become the checkpoint that a resume starts from."""
+    modules = [each for each in state.values() if isinstance(each, Module)]
+    tensors = (each for module in modules for each in chain(module.parameters(), module.buffers()))
+    losses = numbers_in(_losses(output)).values()
+    return not all(map(math.isfinite, losses)) or any(each.isnan().any() for each in tensors)
 
 
 def _losses(output: Any) -> dict[str, Any]:

@@ -81,7 +81,10 @@ class Progress:
         state.iteration, state.epoch = saved["iteration"], saved["epoch"]
         state.epoch_length = state.epoch_length or length
         self._resuming = checkpoint, saved
-        if not saved["done"] or self._trainer._is_done(state):
+        if not saved["done"]:
+            self._restore(run, checkpoint, saved)
+        elif self._trainer._is_done(state):  # As with `max_iters`: its epoch will not start again.
+            state.epoch += 1
             self._restore(run, checkpoint, saved)
         return checkpoint
 
@@ -120,7 +123,7 @@ class Progress:
         generators.load_held(self._loaders(), saved["generators"])
 
     def _given(self) -> dict[str, Any]:
-        """Without the engines, whose own `load_state_dict` would bring back the old `max_epochs`."""
+        """Without the engines, whose `load_state_dict` would bring back the old `max_epochs`."""
         engines = {*map(id, (self._trainer, *self._evaluators.values()))}
         return {key: each for key, each in self._state.items() if id(each) not in engines}
 

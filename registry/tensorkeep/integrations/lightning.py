@@ -123,6 +123,11 @@ class RegistryCheckpoint(ModelCheckpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
+        if not isinstance(trainer, members("Trainer")):
+            raise InvalidInputError(
+                "RegistryCheckpoint does not work with the Trainer of Lightning 1. Upgrade it with "
+                "`pip install -U pytorch-lightning`."
+            )
         if any(
             getattr(type(strategy), name) not in members(f"strategies.Strategy.{name}")
             for name in ("save_checkpoint", "load_checkpoint")

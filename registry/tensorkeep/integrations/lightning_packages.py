@@ -13,13 +13,16 @@ def _installed() -> list[ModuleType]:
     packages, errors = [], []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
-            packages.append(import_module(name))
+            package = import_module(name)
+            if TorchVersion(package.__version__) < "2":
+                raise ImportError(f"version {package.__version__} is too old")
+            packages.append(package)
         except Exception as error:  # An outdated copy of one must not stop the use of the other.
             errors.append(f"{name}: {error}")
     if not packages:
         raise ImportError(
-            "RegistryCheckpoint needs `pip install lightning` or `pip install pytorch-lightning`. "
-            f"Neither can be imported ({'; '.join(errors)})."
+            "RegistryCheckpoint needs `pip install -U lightning` or `pip install -U "
+            f"pytorch-lightning`. Neither can be used ({'; '.join(errors)})."
         )
     return sorted(packages, key=lambda package: TorchVersion(package.__version__), reverse=True)
 
