@@ -2,7 +2,13 @@ import signal
 
 import pytest
 import torch
-from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.engine import (
+    DeterministicEngine,
+    Engine,
+    Events,
+    create_supervised_evaluator,
+    create_supervised_trainer,
+)
 from ignite.handlers import EarlyStopping, LinearCyclicalScheduler, TerminateOnNan
 from ignite.metrics import Loss
 from torch import nn
@@ -158,6 +164,16 @@ def test_epochs_that_are_cut_short_resume_exactly(registry):
         training = cutting(Training(registry, stop_on="TERM")).signalled(stop).run()
     assert restored(registry) == [None, 2, 3]
     assert_same(training.outcome(), calm)
+
+
+def test_a_deterministic_engine_finds_its_own_place_in_the_data(registry):
+    seen = []
+    for stop in (6, 99):
+        trainer = DeterministicEngine(lambda _, batch: seen.append(batch))
+        trainer.on(Events.ITERATION_COMPLETED(once=stop))(Engine.terminate)
+        RegistryHandler(registry, "run", {}, resume=True).attach(trainer)
+        trainer.run(range(4), max_epochs=3)
+    assert seen == [0, 1, 2, 3] * 3
 
 
 def test_a_failed_training_resumes_exactly_and_can_be_made_longer(registry):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import DeterministicEngine, Engine
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorkeep.integrations import generators
@@ -38,8 +38,10 @@ class Pass:
         self._drawn += 1
 
     def position(self) -> dict[str, Any] | None:
-        """What `replay` needs; None if a resume is to start a new pass."""
+        """What `replay` needs; None if a resume is to leave the loader to the engine."""
         engine, loader = self._engine, self._engine.state.dataloader
+        if isinstance(engine, DeterministicEngine):  # It seeds and skips by itself.
+            return None
         # Data of no length may be endless, and would take ever longer to replay.
         length = None if loader is None else engine._get_data_length(loader)
         iterator = self._iterator
