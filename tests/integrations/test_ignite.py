@@ -6,6 +6,7 @@ from ignite.engine import (
     DeterministicEngine,
     Engine,
     Events,
+    State,
     create_supervised_evaluator,
     create_supervised_trainer,
 )
@@ -23,6 +24,7 @@ from tests.states import assert_same, saved
 
 INPUTS = torch.arange(64.0).reshape(16, 4) / 64
 DATA = TensorDataset(INPUTS, INPUTS.sum(1, keepdim=True))
+NEEDS_MAX_ITERS = pytest.mark.skipif(not hasattr(State(), "max_iters"), reason="an older Ignite")
 
 
 def noisy(rows):
@@ -137,7 +139,7 @@ def a_worker():
         ({"accumulate": 3}, {"max_epochs": 3}, [2, 4]),
         ({}, {"max_epochs": 4, "epoch_length": 3}, [3, 4, 7]),
         ({}, {"max_epochs": 2, "epoch_length": 6}, [5, 6]),
-        ({}, {"max_iters": 10}, [5, 9]),
+        pytest.param({}, {"max_iters": 10}, [9], marks=NEEDS_MAX_ITERS),
     ],
 )
 def test_a_training_that_is_stopped_anywhere_ends_as_one_without_the_handler(

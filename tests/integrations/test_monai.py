@@ -153,7 +153,7 @@ def test_the_trainers_own_scaler_is_resumed(registry):
 def test_it_is_refused_among_the_val_handlers(registry):
     handler = RegistryHandler(registry, "run", {})
     with pytest.raises(tk.InvalidInputError, match="train_handlers"):
-        SupervisedEvaluator("cpu", [1], torch.nn.Identity(), val_handlers=[handler])
+        SupervisedEvaluator("cpu", DataLoader([1]), torch.nn.Identity(), val_handlers=[handler])
 
 
 def test_the_example_resumes_and_ends_with_eval_giving_monais_dice(tmp_path, monkeypatch, capfd):

@@ -222,7 +222,8 @@ class RegistryHandler:
             if not _diverged(self._state, state.output):
                 self._save_if_due(trainer, run, last=True)
         elif not ends_epoch:  # The last iteration waits for the epoch's validation and schedulers.
-            self._save_if_due(trainer, run, last=state.iteration == state.max_iters)
+            limit = getattr(state, "max_iters", None)  # Older releases of Ignite have none.
+            self._save_if_due(trainer, run, last=state.iteration == limit)
 
     def _after_epoch(self, trainer: Engine, run: Run) -> None:
         state, self._progress.done = trainer.state, 0
