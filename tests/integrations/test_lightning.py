@@ -252,7 +252,8 @@ def tuned(registry, name, epochs, *callbacks, order="abc", configure=with_adam, 
     torch.manual_seed(0)
     module, ours = Tuned(order, configure), RegistryCheckpoint(registry, name, resume=True)
     trainer = trainer_with(*callbacks, ours, max_epochs=epochs)
-    with torch._dynamo.config.patch(disable=True):
+    stance = getattr(torch.compiler, "set_stance", None)  # torch 2.5 has none.
+    with stance("force_eager") if stance else torch._dynamo.config.patch(disable=True):
         trainer.fit(module, DataLoader(torch.ones(4, WIDTH), 2), ckpt_path=ckpt_path)
     return module.state_dict()
 

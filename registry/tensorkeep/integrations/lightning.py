@@ -142,7 +142,7 @@ class RegistryCheckpoint(ModelCheckpoint):
         strategy.checkpoint_io = _RegistryIO(files, self._store, partial(self._load, trainer))
         self._evaluated = self._random = None
         unwrap(trainer)
-        if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if stage == "fit" and not trainer.fast_dev_run:
             self._start(trainer, pl_module)
             resume = partial(self._resume, trainer)
             wrap_once(trainer._checkpoint_connector, "_restore_modules_and_callbacks", resume)
