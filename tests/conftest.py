@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TENSORKEEP_SHARED_STORE"] = "off"
 # A busy machine can make its loopback look slow, and so change the bytes that tests count.
 os.environ["TENSORKEEP_DELTAS"] = "off"
+# A shell starts a background job with Ctrl-C ignored, which tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

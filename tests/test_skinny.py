@@ -79,7 +79,7 @@ def test_its_runs_reach_mlflow_later_and_it_prunes_none_that_mlflow_may_hold(lig
     assert full.sync().left == 0
     mirrored = MlflowClient(full.mlflow_uri).get_run(full.run("detector").mlflow_run_id)
     assert (mirrored.info.status, mirrored.data.params) == ("FINISHED", {"lr": "0.01"})
-    assert mirrored.data.metrics["loss"] == full.history("detector", "loss").values[-1]
+    assert mirrored.data.metrics["loss"] == full.history("detector", "loss")[-1][1]
 
     full.promote("detector@300", "detector", alias="champion")
     resumed = light("python", "-c", TRAINING.replace("501", "1001").replace("last=3", "last=1"))
@@ -152,7 +152,7 @@ def test_a_call_says_what_to_install(light, unsent):
     script = f"""
 import tensorkeep as tk
 registry = tk.Registry({str(unsent)!r})
-loss = registry.history("run", "loss")
+loss = registry.series("run", "loss")
 for call in registry.table, lambda: loss.downsample(1), lambda: tk.Samples("zstd.h5")[0]:
     try:
         call()

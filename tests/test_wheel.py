@@ -30,6 +30,7 @@ def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PATH", f"{installed}{os.pathsep}{os.environ['PATH']}")
     registry = tk.Registry("registry")
+    run("tensorkeep", "--url", "registry", "init")
     # The worst of its project, so a `best_runs` there would take its checkpoint.
     saved(tk.Registry("registry", mlflow=False), {}, "digits/mine", metrics={"val_loss": 9.0})
     for version in (1, 2):

@@ -32,9 +32,11 @@ USERS_VALUES = re.compile(
     r"(\.(attributes|tree|label\.\w+|config\.\*\[])|^(?!.* diff ).*\.config)$"
     r"|copies/inventory .*\.(policy|signature|environment|details)$"
 )
-# Only a ranking gives a run a score, and an imported checkpoint has no parents.
+# Only a ranking gives a run a score, an imported checkpoint has no parents, and only the sender of
+# a copy names a checkpoint's attempt.
 NEVER_SET = re.compile(
     r"(GET /v1/runs|tensorkeep (annotate|rename)) .*\.score$|.* import .*parents$"
+    r"|.*/inventory .*checkpoints\[]\.attempt$"
 )
 SIGNATURE = tk.Signature(shape=(1, 3, 2, 2), mean=[1, 2, 3], output="y", labels=["a"])
 RULES = {"last": 1, "best": ["a:min", "b:max"], "top": 2, "every": 9, "within": "1d", "daily": 1}

@@ -8,7 +8,8 @@ import typer
 from tensorkeep.api.base import Calls
 from tensorkeep.cli.main import app
 
-MODULES = ["", *(f".integrations.{name}" for name in ("dcp", "lightning", "transformers"))]
+INTEGRATIONS = "accelerate", "dcp", "ignite", "lightning", "transformers"
+MODULES = ["", *(f".integrations.{name}" for name in INTEGRATIONS)]
 
 
 def _parameters(name, function):

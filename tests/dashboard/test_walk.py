@@ -66,7 +66,7 @@ def test_runs_are_filtered_sorted_and_compared(page, server, shared_registry):
     expect(row(page, "fast").get_by_role("cell")).to_have_text(cells)
     page.get_by_role("link", name="Step").click()
     expect(page.locator("td strong")).to_have_text(["slow", "slower", "fast"])
-    fill(page, "Config", "lr<0.01")
+    fill(page, "Filter", "lr<0.01")
     expect(page.locator("td strong")).to_have_text(["slow", "slower"])
 
     page.get_by_label("Compare sweep/slow", exact=True).click()
@@ -80,7 +80,7 @@ def test_runs_are_filtered_sorted_and_compared(page, server, shared_registry):
     page.get_by_role("link", name="sweep / slower").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("sweep / slower")
     page.go_back()
-    expect(page.get_by_label("Config", exact=True)).to_have_value("lr<0.01")
+    expect(page.get_by_label("Filter", exact=True)).to_have_value("lr<0.01")
 
 
 def test_a_chart_grows_during_training_and_keeps_its_zoom(page, server, shared_registry):

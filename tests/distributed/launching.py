@@ -22,13 +22,14 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
+    "USE_LIBUV": "0",  # conda-forge's torch is built without it.
 }
 
 
 def _store():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    options = {"wait_for_workers": False, "multi_tenant": True}
+    options = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": False}
     return dist.TCPStore(
         "127.0.0.1", port, None, True, master_listen_fd=listener.detach(), **options
     )
@@ -65,6 +66,7 @@ def launch(size, function, *arguments, timeout=120, may_die=False):
             environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
             environment |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "test"}
+            environment["TORCHELASTIC_RESTART_COUNT"] = "0"
             options = environment, file, timeout, function, arguments
             processes.append(context.Process(target=_rank, args=options))
             processes[-1].start()

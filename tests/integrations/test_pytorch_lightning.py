@@ -126,5 +126,5 @@ def test_an_outdated_package_is_left_out_and_the_errors_say_what_to_install(
     with pytest.raises(tk.InvalidInputError, match="pip install -U pytorch-lightning"):
         callback(registry, "run").setup(pl.Trainer(logger=False), Module(None), "fit")
     without("lightning")
-    with pytest.raises(ImportError, match=r"pip install -U lightning.*1\.9\.5 is too old"):
+    with pytest.raises(ImportError, match=r"pip install -U lightning.*1\.9\.5 is older than 2"):
         import_module("tensorkeep.integrations.lightning")

@@ -110,7 +110,7 @@ def ask(server, method, path, described, headers, name, blob):
     values |= {"job": "0" * 20, "jobs": ["0" * 20], "attempt": "a" * 20, "hold": "h" * 20}
     values |= {"keep": None, "created": 1, "chunks": [], "status": "failed"}
     values |= {"packs": [], "manifest": "", "held": "0" * 20}
-    values |= {"names": [], "spared": [], "record": {}, "source": "elsewhere"}
+    values |= {"names": [], "spared": [], "record": {}, "source": "elsewhere", "ids": []}
     if path == "/v1/copies/freed":  # It takes random ids, and tells only that they are gone.
         return None
     if path == "/v1/copies/policies":

@@ -9,7 +9,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
-from tensorkeep.catalog import outbox
+from tensorkeep.catalog import outbox, runs
 from tensorkeep.maintenance.prune import apply
 from tensorkeep.refs import Target
 from tensorkeep.tracking import sqlite_uris, uris, versions
@@ -236,7 +236,7 @@ def test_routine_pruning_asks_again_when_the_mirror_has_voided_its_answer(regist
         return {}
 
     repo.changed(lambda tx: outbox.mark_mirrored(tx, first))
-    apply.routine(repo, Target("default", "r"), ask)
+    apply.routine(repo, repo.query(lambda tx: runs.named(tx, Target("default", "r"))).id, ask)
     assert (steps(registry), asked) == ([2], [{first}, {first}])
 
 

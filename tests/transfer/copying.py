@@ -39,7 +39,7 @@ def seen(registry, name):
     info, saved = registry.run(name), registry.checkpoints(name)
     attached = registry.attachments(name)
     return {
-        "run": repr(vars(info) | {"mlflow_run_id": None}),
+        "run": repr(vars(info) | {"mlflow_run_id": None, "id": None}),
         "attempts": registry.attempts(name),
         "checkpoints": [repr(vars(each)) for each in saved],
         "states": [bits(registry.load(each)) for each in saved],

@@ -285,7 +285,7 @@ def test_refused_arguments_create_nothing(registry, tmp_path, monkeypatch):
 def test_a_run_that_may_be_resumed_is_refused(registry):
     with registry.start_run("r") as run:
         run.save(filled(1), step=1)
-        with pytest.raises(tk.ConflictError, match="default/r is running"):
+        with pytest.raises(tk.ConflictError, match="default/r has the status running"):
             registry.average(["r"], run=run)
         run.close("interrupted")
     with pytest.raises(tk.ConflictError, match="default/r has the status interrupted"):

@@ -64,6 +64,15 @@ def test_the_command_says_which_flag_chooses_among_state_dicts(registry, tmp_pat
     assert load_file(path) == {"w": 0}
 
 
+def test_an_imported_folder_with_a_tokenizer_needs_only_torch_too(registry, tmp_path):
+    (folder := tmp_path / "pretrained").mkdir()
+    torch.save({"w": torch.ones(2)}, folder / "pytorch_model.bin")
+    (folder / "vocab.txt").write_text("[PAD]\nhello\n")
+    (imported,) = registry.import_path(folder)
+    state = torch.load(registry.export(imported, tmp_path / "out.pt"), weights_only=True)
+    assert state["files"] == {"vocab.txt": b"[PAD]\nhello\n"}
+
+
 def test_another_suffix_is_refused(registry, tmp_path):
     with pytest.raises(tk.InvalidInputError, match=r"ends in \.safetensors"):
         registry.export("r", tmp_path / "model.onnx")

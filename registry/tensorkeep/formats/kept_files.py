@@ -50,6 +50,17 @@ def write_files(files: Mapping[str, Any], folder: Path) -> None:
             writer.write_bytes([save(content["tensors"], content["header"] or None)], path)
 
 
+def as_bytes(files: Any) -> Any:
+    """The files in a form that `torch.load` accepts by default. Any other value is left alone."""
+
+    def is_file(content: Any) -> bool:
+        return isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.ndim == 1
+
+    if type(files) is not dict:
+        return files
+    return {name: each.tobytes() if is_file(each) else each for name, each in files.items()}
+
+
 def inside(folder: Path, name: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.name:

@@ -19,6 +19,7 @@ from tensorkeep.errors import InvalidInputError, MismatchError
 from tensorkeep.integrations.frameworks import RunOptions, Stopping, from_every_rank, numbers_in
 from tensorkeep.integrations.lightning_loops import EpochReplay, unwrap, wrap_once
 from tensorkeep.integrations.lightning_packages import (
+    OLDEST,
     CheckpointIO,
     LightningModule,
     Logger,
@@ -125,8 +126,8 @@ class RegistryCheckpoint(ModelCheckpoint):
         strategy = trainer.strategy
         if not isinstance(trainer, members("Trainer")):
             raise InvalidInputError(
-                "RegistryCheckpoint does not work with the Trainer of Lightning 1. Upgrade it with "
-                "`pip install -U pytorch-lightning`."
+                f"RegistryCheckpoint needs the Trainer of Lightning {OLDEST} or later. Upgrade the "
+                "package that it is from, `lightning` or `pytorch-lightning`."
             )
         if any(
             getattr(type(strategy), name) not in members(f"strategies.Strategy.{name}")

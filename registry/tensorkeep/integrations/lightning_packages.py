@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.torch_version import TorchVersion
 
+OLDEST = "2.5.3"
+"""With an earlier release the callback could save, but would fail when it came to resume."""
+
 
 def _installed() -> list[ModuleType]:
     """The newest first, since the callback takes its inherited methods from that one."""
@@ -14,8 +17,8 @@ def _installed() -> list[ModuleType]:
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
             package = import_module(name)
-            if TorchVersion(package.__version__) < "2":
-                raise ImportError(f"version {package.__version__} is too old")
+            if TorchVersion(package.__version__) < OLDEST:
+                raise ImportError(f"version {package.__version__} is older than {OLDEST}")
             packages.append(package)
         except Exception as error:  # An outdated copy of one must not stop the use of the other.
             errors.append(f"{name}: {error}")
@@ -48,4 +51,12 @@ else:
         """A Trainer knows its checkpoint callback by its own package's class, so this is both."""
 
 
-__all__ = ["CheckpointIO", "LightningModule", "Logger", "ModelCheckpoint", "Trainer", "members"]
+__all__ = [
+    "OLDEST",
+    "CheckpointIO",
+    "LightningModule",
+    "Logger",
+    "ModelCheckpoint",
+    "Trainer",
+    "members",
+]

@@ -27,7 +27,7 @@ _WARN_AGAIN_SECONDS = 3600.0
 _SWITCHED_OFF = no_answer(
     "it was when the mirror was switched off; `tensorkeep sync --forget` ends that"
 )
-_OLDEST_MLFLOW = (3, 1)
+_OLDEST_MLFLOW = (3, 11)
 
 
 def _lacks_mlflow() -> bool:

@@ -22,7 +22,7 @@ log = logging.getLogger("tensorkeep")
 
 
 def can_resume(backend: Backend, run: Target) -> bool:
-    """Whether it has a checkpoint. If it has lost them all, as to `best_runs`, that is warned of."""
+    """Whether it has a checkpoint. Warns if it has lost them all, as to `best_runs`."""
     if backend.checkpoints.find(run):
         return True
     if any(event.action == "remove" for event in backend.retention.audit(run, 1000)):

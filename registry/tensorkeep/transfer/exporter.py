@@ -37,9 +37,13 @@ def export(backend: Backend, ref: str, path: Path, key: str | None) -> Path:
             log.warning("%s lacks %s, which safetensors cannot hold. A .pt file can.", path, names)
 
     def state(stored: StoredCheckpoint) -> None:
+        from tensorkeep.formats.kept_files import as_bytes
         from tensorkeep.weights.load.new_state import load_state
 
-        writer.write_state(load_state(stored), path)
+        loaded = load_state(stored)
+        if stored.manifest.label.origin and "files" in loaded:
+            loaded["files"] = as_bytes(loaded["files"])
+        writer.write_state(loaded, path)
 
     reading(backend, ref, state if suffix in _TORCH else weights)
     return path
