@@ -3,10 +3,12 @@
 import json
 import os
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from packaging.version import Version
 
 from tensorkeep.api.registry import backend_of
 
@@ -16,6 +18,25 @@ def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def has(package, release):
+    return Version(version(package)) >= Version(release)
+
+
+def needs(package, release):
+    """Skip what `make test-oldest` cannot do, for want of a library's own feature."""
+    if not has(package, release):
+        pytest.skip(f"this takes {package} {release}")
+
+
+def uncompiled():
+    """A block in which `torch.compile` does nothing. torchao's step would compile for a minute."""
+    import torch._dynamo
+
+    if has("torch", "2.6"):
+        return torch.compiler.set_stance("force_eager")
+    return torch._dynamo.config.patch(disable=True)
 
 
 def sample(relative):

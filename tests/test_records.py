@@ -13,7 +13,7 @@ import pytest
 import tensorkeep as tk
 from tests.compatibility.surface import MODULES
 
-FRAMEWORKS = ("lightning", "torch", "transformers")
+FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning", "torch", "transformers")
 NOON = datetime(2026, 3, 1, 12, 0, 5, 123456, UTC)
 CHECKPOINT = tk.Checkpoint("a1", "vision", "detector", 1200, {"val_loss": 0.43219876}, 4096, NOON)
 

@@ -29,7 +29,7 @@ def parse_duration(value: object, name: str) -> timedelta:
             text = re.sub(rf"(?<=\d)(?:{spelled})(?![a-z])", unit, text)
         try:
             span = durationpy.from_str(text)
-        except ValueError:
+        except (ValueError, OverflowError):
             span = timedelta()
     if span <= timedelta():
         raise InvalidInputError(

@@ -16,6 +16,7 @@ from torch.optim import lr_scheduler as schedulers
 import tensorkeep as tk
 from tests.api.trainings import SET_UPS, WIDTH, Curve, Net, Phase, Point, chain, train, usual
 from tests.states import assert_same
+from tests.support import has, needs, uncompiled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -42,12 +43,12 @@ def carry(shared):
 def any_release(request, monkeypatch):
     if request.param != "noted":
         monkeypatch.setattr("tensorkeep.weights.type_notes.Notes.attach", lambda *_: None)
+    return request.param
 
 
 @pytest.fixture
 def eager():
-    """torchao compiles its step, which takes a minute."""
-    with torch.compiler.set_stance("force_eager"):
+    with uncompiled():
         yield
 
 
@@ -64,6 +65,8 @@ def weights(state):
 @pytest.mark.parametrize("name", SET_UPS)
 @pytest.mark.usefixtures("eager")
 def test_a_resumed_training_equals_one_that_never_stopped(carry, name):
+    if name == "reordered, with names":
+        needs("torch", "2.6")
     torch.manual_seed(0)
     straight = SET_UPS[name](False) | {"random": tk.RandomState()}
     train(straight, 3)
@@ -113,6 +116,8 @@ def assert_refused(carry, source, target, words):
     ],
 )
 def test_the_state_of_another_optimizer_is_refused(carry, any_release, names):
+    if any_release != "noted" and "AdamW" in names:
+        needs("torch", "2.7")  # Before, their states look alike.
     source, target = (trained(usual(getattr(optim, name))) for name in names.split())
     assert_refused(carry, source, target, rf"state\['optimizer'\].*it is {names.split()[1]}")
 
@@ -144,7 +149,8 @@ def test_a_subclass_a_former_name_and_a_wrapper_are_no_other_class(carry):
     )
     decoupled = usual(partial(optim.Adam, weight_decay=0.01, decoupled_weight_decay=True))
     pairs = [(plain, one), (one, plain), (one, two), (usual(scheduler=wrapped), plain)]
-    for first, second in [*pairs, (decoupled, usual(optim.AdamW))]:
+    pairs += [(decoupled, usual(optim.AdamW))] if has("torch", "2.7") else []
+    for first, second in pairs:
         source = trained(first)
         assert_same(contents(carry(source, second(True))), contents(source))
 
@@ -193,11 +199,14 @@ def moments(state):
     "options", [{"sizes": {"b": 3}}, {"parameters": nn.Module.named_parameters}]
 )
 def test_shapes_or_names_place_the_moments_of_a_plain_state_dict(carry, options):
+    if "parameters" in options:
+        needs("torch", "2.6")
     source = layers("ab", **options)
     assert_same(moments(carry(contents(source), layers("ba", **options))), moments(source))
 
 
 def test_an_optimizer_alone_goes_by_its_names_and_else_must_fit_by_position(carry, any_release):
+    needs("torch", "2.6")
     source, target = (layers(each, parameters=nn.Module.named_parameters) for each in ("ab", "ba"))
     carry(source["optimizer"], target["optimizer"])
     assert_same(moments(target), moments(source))

@@ -176,6 +176,7 @@ def test_the_server_is_unhealthy_while_the_database_is_down(registry, postgres, 
     saved(registry, weights(1))
     with Server(registry, tmp_path) as server, ThreadPoolExecutor() as pool:
         client = server.client()
+        assert server.http.get("/healthz").status_code == 200
         postgres.stop()
         try:
             down = server.http.get("/healthz")

@@ -15,6 +15,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -79,6 +80,8 @@ def launch(size, function, *arguments, timeout=120, may_die=False):
                 process.kill()
         outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, "died") for f in files]
     failures = [f"rank {rank}: {why}" for rank, (_, why) in enumerate(outcomes) if why]
+    if any("FSDP requires CUDA" in why for why in failures):
+        pytest.skip("FSDP2 does not run on the CPU in this torch")
     assert may_die or not failures, "\n".join(failures)
     return [value for value, _ in outcomes]
 

@@ -11,6 +11,7 @@ import tensorkeep as tk
 from tensorkeep.api.run import owned_run_of
 from tests.distributed.launching import launch, torchrun
 from tests.distributed.training import assert_equal
+from tests.support import needs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -43,6 +44,8 @@ def run_example(script, folder, killed_at=None):
 def test_a_killed_training_resumes_bit_for_bit(
     tmp_path, example, name, killed_at, resumed_at, steps, metric
 ):
+    if example == "fsdp":
+        needs("torch", "2.6")
     script, folders = EXAMPLES / f"{example}.py", [tmp_path / "calm", tmp_path / "killed"]
     calm, killed = (tk.Registry(folder / ".tensorkeep", mlflow=False) for folder in folders)
     for registry in (calm, killed):

@@ -32,6 +32,7 @@ from tests.distributed.training import (
     whole,
 )
 from tests.server.serving import Server
+from tests.support import has
 
 
 def train_and_save(folder):
@@ -156,9 +157,12 @@ def counting(shape):
     return torch.arange(math.prod(shape), dtype=torch.int32).reshape(shape)
 
 
+LOCALLY = {"src_data_rank": None} if has("torch", "2.7") else {}
+
+
 def boxes(grid, layouts, fill):
     return {
-        f"{shape} {number}": distribute_tensor(fill(shape), grid, layout, src_data_rank=None)
+        f"{shape} {number}": distribute_tensor(fill(shape), grid, layout, **LOCALLY)
         for shape in SHAPES
         for number, layout in enumerate(layouts)
     }

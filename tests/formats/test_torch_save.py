@@ -21,7 +21,7 @@ from torch import nn
 
 from tensorkeep.formats.budget import UnreadableError
 from tensorkeep.formats.reader import read, tensors_in
-from tests.support import sample
+from tests.support import has, needs, sample
 
 W = torch.arange(6.0).reshape(2, 3)
 
@@ -77,9 +77,10 @@ def test_tensors_of_every_kind_are_equal(reread):
         "coo": base.relu().to_sparse(),
         "large": torch.randn(300_000),
         **{str(t): base.to(t) for t in (torch.bool, torch.bfloat16, torch.float8_e4m3fn)},
-        "uint16": torch.tensor([65535], dtype=torch.uint16),
         "tagged": torch.randn(2),
     }
+    if has("torch", "2.6"):
+        state["uint16"] = torch.tensor([65535], dtype=torch.uint16)
     state["tagged"].note = "an attribute"
     contents = reread(state)
     assert not contents.inert
@@ -215,6 +216,7 @@ def test_a_flipped_bit_is_found_unless_the_writer_left_checksums_out(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"\7" * 9, b"\7" * 8 + b"\6", 1))
     with pytest.raises(UnreadableError, match="CRC"):
         read(path)
+    needs("torch", "2.6")
     torch.serialization.set_crc32_options(False)
     try:
         torch.save(weights, path)

@@ -17,6 +17,7 @@ from tensorkeep.integrations.lightning import RegistryCheckpoint
 from tests.api.trainings import WIDTH, Net, Phased, WarmUp
 from tests.distributed.launching import launch
 from tests.distributed.training import assert_equal
+from tests.support import has, uncompiled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -138,9 +139,10 @@ def test_a_reference_or_a_file_starts_a_new_run_from_there(registry, tmp_path):
     assert steps(registry, "run_1") == [8]
     assert_equal(registry.weights("run_1"), registry.weights("run"))
     registry.export("run@4", tmp_path / "a.ckpt")
+    options = {"weights_only": False} if has("lightning", "2.6") else {}
     for name, path, expected in [("b", "file.ckpt", [12]), ("c", "a.ckpt", [8, 12])]:
         trainer = trainer_with(RegistryCheckpoint(registry, name))
-        trainer.fit(Module(), ckpt_path=path, weights_only=False)
+        trainer.fit(Module(), ckpt_path=path, **options)
         assert steps(registry, name) == expected
 
 
@@ -252,8 +254,7 @@ def tuned(registry, name, epochs, *callbacks, order="abc", configure=with_adam, 
     torch.manual_seed(0)
     module, ours = Tuned(order, configure), RegistryCheckpoint(registry, name, resume=True)
     trainer = trainer_with(*callbacks, ours, max_epochs=epochs)
-    stance = getattr(torch.compiler, "set_stance", None)  # torch 2.5 has none.
-    with stance("force_eager") if stance else torch._dynamo.config.patch(disable=True):
+    with uncompiled():
         trainer.fit(module, DataLoader(torch.ones(4, WIDTH), 2), ckpt_path=ckpt_path)
     return module.state_dict()
 

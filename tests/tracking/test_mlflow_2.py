@@ -6,9 +6,11 @@ from pathlib import Path
 import mlflow
 import pytest
 import torch
+from mlflow.entities import Metric
 
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
+from tensorkeep.tracking.mlflow_client import log_metrics
 from tests.support import missing
 from tests.tracking.servers import Server
 
@@ -26,6 +28,17 @@ def server(tmp_path):
         yield server
     finally:
         server.stop()
+
+
+def test_a_checkpoint_with_a_nan_does_not_stop_the_mirror(server, use_mlflow, tmp_path):
+    registry, client = tk.Registry(tmp_path / "runs", mlflow=server.uri), use_mlflow(server.uri)
+    with registry.start_run("diverged/r") as run:
+        run.save({"w": torch.ones(2)}, step=1, metrics={"val": float("nan"), "lr": 0.1})
+    assert registry.sync().left == 0
+    run_id = registry.run(run).mlflow_run_id
+    (sent,) = client.get_metric_history(run_id, "val")
+    log_metrics(client, run_id, [sent, Metric("val", float("nan"), sent.timestamp, 2)])
+    assert [each.step for each in client.get_metric_history(run_id, "val")] == [1, 2]
 
 
 def test_it_gets_runs_params_metrics_and_versions_and_the_user_hears_what_it_lacks(

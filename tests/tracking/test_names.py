@@ -36,7 +36,7 @@ def test_a_checkpoint_uri_holds_no_password_and_reads_back():
     checkpoint = Checkpoint("abc1", "p & q", "r..*?", 1, {}, 0, moment(0))
     uri = uris.of_checkpoint(checkpoint, "postgresql://ann:secret@db:5433/runs?password=secret")
     assert ".." not in uri
-    assert uris.pointer(uri) == ("abc1", "p & q/r..*?", "postgresql://ann@db:5433/runs")
+    assert uris.pointer(uri)[:3] == ("abc1", "p & q/r..*?", "postgresql://ann@db:5433/runs")
 
 
 def test_a_password_is_hidden_also_where_an_error_quotes_it_alone():

@@ -203,6 +203,9 @@ def ago(time: datetime) -> str:
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
     """Show a progress bar on a terminal, and yield the function that moves it."""
+    if not errors.is_terminal:
+        yield lambda done, total: None
+        return
     from rich import progress as bars
 
     with bars.Progress(
@@ -212,7 +215,6 @@ def progress(label: str) -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         console=errors,
         transient=True,
-        disable=not errors.is_terminal,
     ) as bar:
         task = bar.add_task(printable(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

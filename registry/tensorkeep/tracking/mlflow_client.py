@@ -1,13 +1,15 @@
 """Opening an MLflow, making a folder's embedded one, and telling MLflow's errors apart."""
 
 import fcntl
+import math
+import re
 from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModel
+from mlflow.entities import LoggedModel, Metric
 from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 
@@ -118,3 +120,20 @@ def if_exists(call: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> 
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
         return None
+
+
+def log_metrics(client: MlflowClient, run_id: str, metrics: list[Metric]) -> None:
+    """Safe to repeat. An older MLflow passes over a point that it has, unless that is a NaN."""
+    try:
+        client.log_batch(run_id, metrics)
+    except MlflowException as error:
+        if not re.search("unique|duplicate", error.message, re.IGNORECASE):
+            raise
+
+        def place(metric: Metric) -> tuple[str, int, int] | None:
+            return (metric.key, metric.step, metric.timestamp) if math.isnan(metric.value) else None
+
+        keys = {metric.key for metric in metrics if place(metric)}
+        sent = {place(each) for key in keys for each in client.get_metric_history(run_id, key)}
+        sent.discard(None)
+        client.log_batch(run_id, [metric for metric in metrics if place(metric) not in sent])

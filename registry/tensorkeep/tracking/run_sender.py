@@ -14,7 +14,13 @@ from tensorkeep.records import Checkpoint
 from tensorkeep.repository.repository import Repository
 from tensorkeep.tracking import databricks, names, run_tags, uris
 from tensorkeep.tracking.experiments import experiment_id
-from tensorkeep.tracking.mlflow_client import if_exists, lacks_endpoint, or_refusal, usable_model
+from tensorkeep.tracking.mlflow_client import (
+    if_exists,
+    lacks_endpoint,
+    log_metrics,
+    or_refusal,
+    usable_model,
+)
 
 _MAX_MESSAGES = 20
 _MAX_POINTS = 4000
@@ -190,7 +196,7 @@ class RunSender:
         ]
         if metrics:
             if self._remote:
-                self._client.log_batch(self._remote.info.run_id, metrics)
+                log_metrics(self._client, self._remote.info.run_id, metrics)
             with self._repo.database.write() as tx:
                 outbox.note_sent(tx, self._run.id, unsent)
             self.sent += len(metrics)
@@ -216,7 +222,7 @@ class RunSender:
             )
             for name, value in values.items()
         ]
-        self._client.log_batch(remote.info.run_id, metrics)
+        log_metrics(self._client, remote.info.run_id, metrics)
 
     # Checkpoints
 
