@@ -55,7 +55,7 @@ def eager():
 def weights(state):
     models = {key: state[key] for key in ("model", "critic", "ema") if key in state}
     found = {
-        (key, name): tensor.dequantize() if hasattr(tensor, "qdata") else tensor.clone()
+        (key, name): tensor.dequantize() if "torchao" in type(tensor).__module__ else tensor.clone()
         for key, model in models.items()
         for name, tensor in tk.normalize(model.state_dict()).items()
     }

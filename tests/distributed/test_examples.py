@@ -44,8 +44,8 @@ def run_example(script, folder, killed_at=None):
 def test_a_killed_training_resumes_bit_for_bit(
     tmp_path, example, name, killed_at, resumed_at, steps, metric
 ):
-    if example == "fsdp":
-        needs("torch", "2.6")
+    if example in ("ddp", "fsdp", "transformers_trainer"):
+        needs("torch", "2.6")  # 2.5 cannot run these on two CPU ranks.
     script, folders = EXAMPLES / f"{example}.py", [tmp_path / "calm", tmp_path / "killed"]
     calm, killed = (tk.Registry(folder / ".tensorkeep", mlflow=False) for folder in folders)
     for registry in (calm, killed):

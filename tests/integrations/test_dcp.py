@@ -97,10 +97,10 @@ def test_dcp_load_reshards(saved):
 def test_dcp_load_reads_what_run_save_wrote(registry):
     with registry.start_run("run") as run:
         run.save({"model": network(0), "epoch": 3}, step=7)
-    state, reader = {"model": network(1), "epoch": 0}, RegistryReader(registry, "run")
+    state, reader = {"model": (model := network(1)), "epoch": 0}, RegistryReader(registry, "run")
     dcp.load(state, storage_reader=reader)
     assert (reader.checkpoint.step, state["epoch"]) == (7, 3)
-    assert_equal(state["model"].state_dict(), network(0).state_dict())
+    assert_equal(model.state_dict(), network(0).state_dict())
     with pytest.raises(tk.NotFoundError):
         RegistryReader(registry, "run@8")
 

@@ -123,7 +123,7 @@ def test_an_outdated_package_is_left_out_and_the_errors_say_what_to_install(
     monkeypatch.setattr(pl, "__version__", "1.9.5")
     without()
     callback = import_module("tensorkeep.integrations.lightning").RegistryCheckpoint
-    with pytest.raises(tk.InvalidInputError, match="pip install -U pytorch-lightning"):
+    with pytest.raises(tk.InvalidInputError, match="Upgrade the package"):
         callback(registry, "run").setup(pl.Trainer(logger=False), Module(None), "fit")
     without("lightning")
     with pytest.raises(ImportError, match=r"pip install -U lightning.*1\.9\.5 is older than 2"):

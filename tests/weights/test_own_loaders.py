@@ -9,6 +9,7 @@ from torch import nn
 import tensorkeep as tk
 from tests.api.trainings import WIDTH, Phase, four_bit_layer, int8_layer
 from tests.states import assert_same, flip_a_bit, packs, saved
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -97,6 +98,7 @@ def test_the_advice_for_a_meta_model_names_the_buffers_that_no_checkpoint_holds(
 
 
 def test_quantized_weights_load_compare_and_export(registry, tmp_path):
+    needs("torchao", "0.16")  # It names the parts of a tensor as that does.
     source, model, batch = int8_layer(), int8_layer(), torch.randn(WIDTH)
     checkpoint, other = saved(registry, source), saved(registry, model, step=1)
     changes = {each.name: each.change for each in registry.diff(checkpoint, other).tensors}
