@@ -5,7 +5,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
-PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+# More workers than CI has cores, since many tests wait for a server or a timeout.
+PYTEST := -m pytest --numprocesses 3 --dist loadfile $(TESTS)
 OLDEST := .tools/oldest
 OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
 THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors

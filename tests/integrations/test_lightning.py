@@ -199,6 +199,8 @@ def test_a_strategy_that_bypasses_the_callback_is_refused_at_set_up(tmp_path):
 def fit_with_ddp(folder):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
         del os.environ[name]  # Lightning starts the ranks itself, on the store that is there.
+    # Importing Transformers makes a CUDA build of torch refuse forks, even for the CPU.
+    torch.cuda._is_in_bad_fork = lambda: False
     registry = tk.Registry(folder, mlflow=False)
     callback = RegistryCheckpoint(registry, "run", keep=tk.Keep(best="val_loss:min"))
     fit(

@@ -8,6 +8,7 @@ import sys
 import httpx
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import tokens
 from tensorkeep.store.layout import new_id
 from tests.support import repo_of
@@ -21,6 +22,8 @@ class Server:
 
     def __enter__(self):
         repo_of(self.registry).open(create=True)
+        if self.registry.mlflow_uri is None:  # Record that, or the server would make an MLflow.
+            backend_of(self.registry).admin.initialize()
         self.secret = self.token()
         self.start()
         self.http = httpx.Client(
