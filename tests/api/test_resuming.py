@@ -67,6 +67,8 @@ def weights(state):
 def test_a_resumed_training_equals_one_that_never_stopped(carry, name):
     if name == "reordered, with names":
         needs("torch", "2.6")
+    if name == "bitsandbytes' AdamW8bit":
+        needs("bitsandbytes", "0.50")  # To run on the CPU.
     torch.manual_seed(0)
     straight = SET_UPS[name](False) | {"random": tk.RandomState()}
     train(straight, 3)

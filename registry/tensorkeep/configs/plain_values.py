@@ -7,7 +7,7 @@ import enum
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -61,10 +61,7 @@ def flatten_config(config: Mapping[Any, Any]) -> dict[str, Any]:
         tk.flatten_config({"optimizer": {"lr": 0.1}})  # {"optimizer.lr": 0.1}
     """
     flat: dict[str, Any] = {}
-    for key, value in _leaves(config, ""):
-        while key in flat:  # {"a.b": 1, "a": {"b": 2}}, or 1 beside "1"
-            key += "'"
-        flat[key] = value
+    _add_leaves(flat, config, "")
     return flat
 
 
@@ -75,12 +72,15 @@ def to_yaml(config: Mapping[Any, Any]) -> str:
     )
 
 
-def _leaves(config: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _add_leaves(flat: dict[str, Any], config: Mapping[Any, Any], prefix: str) -> None:
     for key, value in config.items():
-        if type(value) not in (str, int, float) and isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+        name = f"{prefix}{key}"
+        if type(value) not in (str, int, float) and isinstance(value, (dict, Mapping)) and value:
+            _add_leaves(flat, value, f"{name}.")
+            continue
+        while name in flat:  # {"a.b": 1, "a": {"b": 2}}, or 1 beside "1"
+            name += "'"
+        flat[name] = value
 
 
 def _entries(value: object) -> Mapping[Any, Any] | None:

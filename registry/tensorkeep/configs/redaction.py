@@ -28,7 +28,7 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&;?]+)")
 def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy with `***` for the values of secret-looking keys and for passwords in URLs."""
     return {
-        key: HIDDEN if is_secret(str(key), value) else _redacted(value)
+        key: HIDDEN if _kind(name := str(key)) and is_secret(name, value) else _redacted(value)
         for key, value in config.items()
     }
 
@@ -46,11 +46,11 @@ def redacted_text(text: str) -> str:
 def _redacted(value: Any) -> Any:
     if type(value) in (int, float):
         return value
-    if isinstance(value, Mapping):
-        return redacted(value)
-    if isinstance(value, list | tuple | set):
-        return type(value)(_redacted(item) for item in value)
-    return redacted_text(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return redacted_text(value)
+    if isinstance(value, (list, tuple, set)):
+        return type(value)(map(_redacted, value))
+    return redacted(value) if isinstance(value, (dict, Mapping)) else value
 
 
 def is_secret(key: str, value: Any) -> bool:

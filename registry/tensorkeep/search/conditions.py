@@ -41,11 +41,12 @@ class Condition:
 
     def accepts(self, value: Any, *, as_text: bool = False) -> bool:
         """With `as_text`, `1.10` does not equal `1.1`."""
-        compare, own, wanted = _COMPARE[self.sign], number(value), self._number
-        if self.sign[0] in "<>":
-            return own is not None and compare(own, wanted)
-        if as_text:
+        compare, orders = _COMPARE[self.sign], self.sign[0] in "<>"
+        if as_text and not orders:
             return compare(value.casefold(), self.value.casefold())
+        own, wanted = number(value), self._number
+        if orders:
+            return own is not None and compare(own, wanted)
         if own is None or wanted is None:
             return compare(_text(value), _text(self.value))
         return compare(own, wanted)

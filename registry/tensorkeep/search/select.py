@@ -86,7 +86,7 @@ class Search:
         first = None
         for kind in (self._status, self._config, self._metric, self._tag, self._own):
             if column := kind(condition.key):
-                text = kind in (self._tag, self._own)
+                text = kind in (self._status, self._tag, self._own)
                 if kind == self._status or any(
                     condition.suits(value, as_text=text) for value in _values(column)
                 ):
