@@ -12,7 +12,7 @@ from safetensors.torch import load
 import tensorkeep as tk
 from tests.deployment.stack import DOCKER, SOURCE, Stack, configuration, filled_in
 from tests.server.serving import bearer
-from tests.support import eventually
+from tests.support import eventually, needs
 
 SCORING = """
 import torch
@@ -76,6 +76,7 @@ def stack(tmp_path_factory, postgres, postgres_url):
 def test_a_team_trains_and_evaluates_over_http_and_prunes_on_schedule(
     stack, monkeypatch, cli, tmp_path
 ):
+    needs("mlflow", "3.18")  # The oldest cannot look up a version in PostgreSQL through psycopg 3.
     for name, value in stack.environment("server").items():
         if name.startswith(("AWS_", "TENSORKEEP_")):
             monkeypatch.setenv(name, value)

@@ -150,6 +150,8 @@ def test_import_reads_what_two_ranks_gave_to_dcp_save(saved, registry):
 
 
 SHAPES = [(7, 5, 3), (1, 2, 9), (2, 0, 3), (131, 67, 4)]
+if not has("torch", "2.7"):  # It cannot make empty shards.
+    SHAPES = [(8, 7, 9), (131, 67, 4)]
 PLACEMENTS = [Shard(0), Shard(1), Shard(2), Replicate()]
 
 
@@ -210,7 +212,7 @@ def test_shards_along_any_axes_come_back_whole_and_in_any_other_layout(tmp_path)
     launch(4, save_boxes, tmp_path)
     registry = tk.Registry(tmp_path)
     state = registry.load("run")
-    assert len(state) == 64
+    assert len(state) == 16 * len(SHAPES)
     for tensor in state.values():
         assert_equal(tensor, counting(tensor.shape))
 

@@ -18,10 +18,12 @@ from tensorkeep.formats.content_facts import digests, facts
 from tensorkeep.formats.reader import read
 from tensorkeep.weights.save.capture import capture
 from tests.formats.mutation import mutations
+from tests.support import has
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+UNSIGNED = torch.uint16 if has("torch", "2.6") else torch.uint8
 STATE = {
-    "model": collections.OrderedDict(w=torch.ones(2, 3).t(), b=torch.ones(2, dtype=torch.uint16)),
+    "model": collections.OrderedDict(w=torch.ones(2, 3).t(), b=torch.ones(2, dtype=UNSIGNED)),
     "sparse": torch.eye(2).to_sparse(),
     "global_step": np.int64(3),
     "loss": torch.tensor(0.5),

@@ -18,6 +18,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.store import tree
 from tests.states import assert_same, packs, saved
+from tests.support import has
 
 DTYPES = [
     getattr(torch, name)
@@ -26,6 +27,7 @@ DTYPES = [
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
         *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
     )
+    if name != "float8_e8m0fnu" or has("torch", "2.7")
 ]
 
 

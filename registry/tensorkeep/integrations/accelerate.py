@@ -131,6 +131,7 @@ class RegistryTracker(GeneralTracker):  # type: ignore[misc]
         return self._open()
 
     def start(self) -> None:
+        """Accelerate calls this from `init_trackers`."""
         self._ended = False
         self._listen()
 
