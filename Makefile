@@ -5,8 +5,9 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
-# More workers than CI has cores, since many tests wait for a server or a timeout.
-PYTEST := -m pytest --numprocesses 3 --dist loadfile $(TESTS)
+# More workers than CI has cores, since many tests wait for a server or a timeout. Files go in
+# their own order: by its count of tests, a file of one long test would come last, and run alone.
+PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(TESTS)
 OLDEST := .tools/oldest
 OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
 THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors

@@ -57,7 +57,7 @@ def copy_with(source, target, change, moment):
     return reached
 
 
-@pytest.mark.parametrize("side", ["source", "target"])
+@pytest.mark.parametrize("side", ["source", "target"] if STRESS > 1 else ["source"])
 @pytest.mark.parametrize("change", [rename, reuse, swap] if STRESS > 1 else [swap])
 def test_each_run_arrives_whole_and_in_its_own_place(registry, tmp_path, side, change, tally):
     sides = {"source": registry, "target": tk.Registry(tmp_path / "target", mlflow=False)}

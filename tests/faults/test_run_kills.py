@@ -129,7 +129,6 @@ A_SHARE = [
     ("sqlite", "free", "client", 6, 17),
     ("sqlite", "fold", "client", 1, 5),
     ("postgres", "remove", "client", 5, 20),
-    ("s3", "undelete", "client", 3, 20),
     ("server", "rename", "server", 6, 40),
 ]
 

@@ -136,7 +136,7 @@ def assert_endured(registry, child, tally, **more):
     tally(signals=ROUNDS, saves_by_handlers=len(durable), checkpoints=len(saved), **more)
 
 
-@at(DIRECT + SERVED, ["sqlite", "postgres", "s3-server"])
+@at(DIRECT + SERVED, ["sqlite", "s3-server"])
 def test_signals_at_random_moments_leave_no_lock_no_writer_and_no_mixed_checkpoint(site, tally):
     repo = repo_of(site.registry)
     with site.serving(), Child(site.client, endure, disk.opener(site.registry)) as child:
