@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -18,6 +17,7 @@ import tensorkeep as tk
 from tensorkeep.integrations.transformers import RegistryCallback, export_pretrained
 from tests.distributed.launching import launch
 from tests.distributed.training import assert_equal
+from tests.support import has, uncompiled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,9 +25,8 @@ ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(96).reshape(24
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "closeness"}
 
 
-def needs_transformers(*release):
-    installed = tuple(map(int, transformers.__version__.split(".")[:2]))
-    return pytest.mark.skipif(installed < release, reason="this Trainer cannot do it")
+def needs_transformers(release):
+    return pytest.mark.skipif(not has("transformers", release), reason="this Trainer cannot do it")
 
 
 class Crash(TrainerCallback):
@@ -147,13 +146,11 @@ def test_what_cannot_be_resumed_is_refused(calm, tmp_path):
 
 @pytest.fixture
 def _eager():
-    if not hasattr(torch.compiler, "set_stance"):
-        pytest.skip("this torch would compile the optimizer, which is slow")
-    with torch.compiler.set_stance("force_eager"):
+    with uncompiled():
         yield
 
 
-@needs_transformers(4, 49)
+@needs_transformers("4.49")
 @pytest.mark.usefixtures("_eager")
 def test_resuming_with_an_8_bit_optimizer_is_exact(registry, tmp_path):
     options = {"width": 32, "optim": "adamw_torch_8bit", "max_steps": 3, "eval_strategy": "no"}
@@ -186,7 +183,7 @@ ON_BEST = {"save_strategy": "best", "metric_for_best_model": "closeness"}
         (5, {}, [2, 4, 5], False),
         (4, EPOCHS, [3, 4], False),
         (6, EPOCHS, [3, 6], True),
-        pytest.param(4, ON_BEST, [2, 4], True, marks=needs_transformers(4, 47)),
+        pytest.param(4, ON_BEST, [2, 4], True, marks=needs_transformers("4.47")),
     ],
 )
 def test_stop_on_saves_the_step_once_and_resuming_is_exact(
@@ -229,7 +226,7 @@ def stop_with_ddp(folder, url, token):
     return ends
 
 
-@needs_transformers(4, 47)  # 4.46 fails to load any optimizer with DDP on the CPU.
+@needs_transformers("4.47")  # 4.46 fails to load any optimizer with DDP on the CPU.
 def test_through_a_server_all_ranks_stop_when_one_is_signalled_and_resume_exactly(server, tmp_path):
     ends = launch(2, stop_with_ddp, tmp_path, server.url, server.token("train"), timeout=None)
     assert ends == [[(3, True), (4, False)]] * 2
