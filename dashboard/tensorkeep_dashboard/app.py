@@ -9,9 +9,10 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components.display import guarded
 from tensorkeep_dashboard.components.records import show_first_steps
 from tensorkeep_dashboard.context import Context
-from tensorkeep_dashboard.theme import asset
-from tensorkeep_dashboard.views import run, runs
+from tensorkeep_dashboard.theme import asset, styles
+from tensorkeep_dashboard.views import models, run, runs
 from tensorkeep_dashboard.views.checkpoint import page as checkpoint
+from tensorkeep_dashboard.views.predictions import page as predictions
 from tensorkeep_dashboard.views.samples import page as samples
 from tensorkeep_dashboard.views.storage import page as storage
 
@@ -28,8 +29,10 @@ _VIEWS: tuple[tuple[str, str, Callable[[Context], None]], ...] = (
     ("Runs", "format_list_bulleted", partial(_with_runs, runs.render)),
     ("Run", "monitoring", partial(_with_runs, run.render)),
     ("Checkpoint", "deployed_code", partial(_with_runs, checkpoint.render)),
-    ("Storage", "database", partial(_with_runs, storage.render)),
+    ("Models", "rocket_launch", partial(_with_runs, models.render)),
+    ("Predictions", "compare", partial(_with_runs, predictions.render)),
     ("Samples", "photo_library", samples.render),
+    ("Storage", "database", partial(_with_runs, storage.render)),
 )
 
 
@@ -37,7 +40,7 @@ def main(context: Context) -> None:
     st.set_page_config(page_icon=asset("icon.svg"), layout="wide")
     st.logo(asset("logo.svg"), size="large")
     with st.container(key="script"):
-        frame = f"<style>{asset('style.css')}</style><script>{asset('navigation.js')}</script>"
+        frame = f"<style>{styles()}</style><script>{asset('navigation.js')}</script>"
         st.html(f"<div>{frame}</div>", unsafe_allow_javascript=True)
     pages = [
         st.Page(

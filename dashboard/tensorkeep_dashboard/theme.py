@@ -1,4 +1,4 @@
-"""Colours, type and assets. `assets/style.css` styles the dashboard's own markup."""
+"""Colours, type and assets. `assets/styles/` styles the dashboard's own markup."""
 
 from importlib.resources import files
 from typing import Any
@@ -42,3 +42,8 @@ THEME: dict[str, Any] = {
 
 def asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text("utf-8")
+
+
+def styles() -> str:
+    sheets = sorted(sheet.name for sheet in (files(__package__) / "assets/styles").iterdir())
+    return "".join(asset(f"styles/{name}") for name in sheets)

@@ -6,7 +6,7 @@ import tensorkeep as tk
 from tests.dashboard.browser import chromium, dashboard
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     from playwright.sync_api import expect
 
@@ -15,18 +15,18 @@ def browser():
         yield browser
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("dashboard")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_registry(folder):
     """Each test adds runs of its own."""
     return tk.Registry(folder / "registry", mlflow=False)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def data(folder):
     """A --data folder with 30 samples; the image of sample i has the value i in one corner."""
     (folder / "data").mkdir()
@@ -45,13 +45,13 @@ def data(folder):
     return folder / "data"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(folder, data):
     with dashboard(folder, "--data", data) as server:
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def profile(browser):
     """One for all tests, so that the page's scripts are fetched and compiled once."""
     return browser.new_context(viewport={"width": 1440, "height": 1100})

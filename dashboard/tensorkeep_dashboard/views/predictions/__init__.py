@@ -1,0 +1,1 @@
+"""The Predictions view: how logged samples change over training."""
