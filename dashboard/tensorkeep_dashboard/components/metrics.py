@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import streamlit as st
 
+import tensorkeep as tk
 from tensorkeep_dashboard.components import charts, url
 from tensorkeep_dashboard.components.charts import Line, Marker, Positions, Values
 from tensorkeep_dashboard.components.display import section
@@ -23,6 +24,29 @@ class Settings:
     time: bool
     start: float | None
     end: float | None
+
+
+def series_of(
+    registry: tk.Registry,
+    run: tk.RunInfo,
+    metric: str,
+    saved: Sequence[tk.Checkpoint] | None = None,
+) -> tk.Series:
+    """What a metric's chart shows: the logged points, or else the results on the checkpoints.
+
+    It is empty if the run has neither. `saved` spares looking up the run's checkpoints again.
+    """
+    if metric in run.metrics:
+        return registry.series(run, metric)
+    saved = registry.checkpoints(run) if saved is None else saved
+    # Of two checkpoints at one step the later one counts, as of two logged points.
+    latest = {each.step: each for each in saved if metric in each.metrics}
+    scored = [latest[step] for step in sorted(latest)]
+    return tk.Series(
+        np.array([each.step for each in scored], np.int64),
+        np.array([each.metrics[metric] for each in scored], np.float64),
+        np.array([each.created.timestamp() for each in scored], np.float64),
+    )
 
 
 def controls(*, time: str = "Time") -> Settings:
