@@ -35,6 +35,7 @@ from .records import (
     Point as Point,
     RebuildReport as RebuildReport,
     RunInfo as RunInfo,
+    Standing as Standing,
     Status as Status,
     Summary as Summary,
     SyncReport as SyncReport,

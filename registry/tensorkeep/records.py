@@ -134,8 +134,8 @@ class RunInfo:
         signature: The arguments of its `Signature`, as a dict; None if it has none.
         tags: Its tags, which are text by name.
         note: What someone has written about it; None if nothing.
-        results: The latest of each metric that was not logged, but recorded on a checkpoint or
-            imported with one. It stays when that checkpoint goes.
+        results: Of each metric that was recorded on a checkpoint or imported with one, the value
+            at the highest step. It stays when that checkpoint goes.
         score: The value that `sort` ranked it by; None without one.
         id: Unique in the registry. Unlike its name, it never changes.
         ref: `project/name`, which calls that take a run accept.
@@ -249,6 +249,31 @@ class Point(NamedTuple):
 
     step: int
     value: float
+
+
+class Standing(NamedTuple):
+    """Where a run stands by one metric, from `Registry.standings`. Each is None if there is none.
+
+    Attributes:
+        last: The end of its logged line; without one, the result at the highest step.
+        low: The least finite value of that line and of the results.
+        high: The greatest.
+    """
+
+    last: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def best(self, direction: Literal["min", "max"]) -> float | None:
+        """Give the value that `sort` ranks by.
+
+        Args:
+            direction: `min` if lower is better, else `max`.
+
+        Returns:
+            `low` or `high`.
+        """
+        return self.low if direction == "min" else self.high
 
 
 @record()

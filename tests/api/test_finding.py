@@ -59,6 +59,24 @@ def test_results_rank_and_go_on_ranking_after_their_checkpoints(anywhere, projec
     assert anywhere.run(f"{project}/b").results == {"acc": 0.9}
 
 
+def test_standings_and_results_go_by_the_step_and_outlive_checkpoints(anywhere, project):
+    trial(anywhere, f"{project}/a", [3, 1, math.nan])
+    trial(anywhere, f"{project}-other/b", [0])
+    for step, acc in ((2, 0.5), (0, math.inf), (1, 0.9)):
+        anywhere.record(f"{project}/a@{step}", {"acc": acc})
+    anywhere.remove(f"{project}/a@1")
+    if not anywhere.url.startswith("http"):
+        anywhere.gc(empty_trash=True)
+    run = anywhere.run(f"{project}/a")
+    ((name, acc),) = anywhere.results(run).items()
+    assert (name, acc.steps.tolist()) == ("acc", [0, 1, 2])
+    assert acc.values.tolist() == [math.inf, 0.9, 0.5]
+    assert run.results == {"acc": 0.5}
+    assert anywhere.standings("acc", project) == {run.id: tk.Standing(0.5, 0.5, 0.9)}
+    ((last, low, high),) = anywhere.standings("loss", project).values()
+    assert (math.isnan(last), low, high) == (True, 1, 3)
+
+
 def test_imported_and_rebuilt_runs_rank_by_their_checkpoints(registry, tmp_path):
     torch.save({"model": {"w": torch.ones(1)}, "loss": 0.25}, tmp_path / "old.pt")
     registry.import_path(tmp_path / "old.pt")

@@ -8,7 +8,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
 from tensorkeep.maintenance.prune import apply
-from tensorkeep.metrics.standing import Standing
+from tensorkeep.records import Standing
 from tensorkeep.refs import Ranking, Target
 from tensorkeep.retention.best_runs import outranked
 from tests.api.test_finding import trial

@@ -26,7 +26,7 @@ TYPES |= {bool: "boolean", type(None): "null"}
 # The paths whose keys are the user's, which become `*`; and those whose whole content is.
 USERS_KEYS = re.compile(
     r"(\.(metrics|results|tags|annotations|lowest|highest|versions|labels)|diff .*config"
-    r"|(bases|policies|policy show) \S+ \$)$"
+    r"|(bases|policies|standings|results|policy show) \S+ \$)$"
 )
 USERS_VALUES = re.compile(
     r"(\.(attributes|tree|label\.\w+|config\.\*\[])|^(?!.* diff ).*\.config)$"
@@ -230,6 +230,8 @@ class Replies:
         self.ask("PATCH /v1/runs", annotation, headers=manager)
         self.ask("GET /v1/runs/name", id=self.registry.run("r").id)
         self.ask("GET /v1/project", name="p")
+        self.ask("GET /v1/runs/standings", metric="loss")
+        self.ask("GET /v1/results", run="r")
         self._describe_runs()
 
     def _describe_runs(self):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.metrics.standing import Standing
+from tensorkeep.records import Standing
 from tensorkeep.refs import parse_ranking
 from tensorkeep.search.conditions import parse
 from tensorkeep.search.select import Outline, Search

@@ -127,6 +127,7 @@ def _add_scores() -> None:
         sa.Column("checkpoint_id", sa.Text(), primary_key=True),
         sa.Column("metric", sa.Text(), primary_key=True),
         sa.Column("run_id", sa.BigInteger(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
         sa.Column("value", sa.Double(), nullable=False),
         sa.Column("time", sa.Double(), nullable=False),
         sa.Column("result", sa.Boolean(), nullable=False),
@@ -142,16 +143,16 @@ def _add_scores() -> None:
     }
     saved = connection.execute(
         sa.text(
-            "SELECT id, run_id, created, metrics, origin IS NOT NULL OR NOT EXISTS "
+            "SELECT id, run_id, step, created, metrics, origin IS NOT NULL OR NOT EXISTS "
             "(SELECT 1 FROM tk_segments WHERE run_id = tk_checkpoints.run_id) FROM tk_checkpoints"
         )
     ).all()
     for start in range(0, len(saved), 1000):
         rows = [
             {"checkpoint_id": id_, "metric": metric, "run_id": run_id, "value": value}
-            | {"time": recorded.get((id_, metric), created)}
+            | {"step": step, "time": recorded.get((id_, metric), created)}
             | {"result": bool(unlogged) or (id_, metric) in recorded}
-            for id_, run_id, created, metrics, unlogged in saved[start : start + 1000]
+            for id_, run_id, step, created, metrics, unlogged in saved[start : start + 1000]
             for metric, value in _numbers(metrics).items()
             if not math.isnan(value)
         ]

@@ -13,6 +13,7 @@ from tensorkeep.installed import needed_for
 from tensorkeep.records import RunInfo
 from tensorkeep.refs import (
     Target,
+    check_metric_name,
     nearest,
     parse_ranking,
     parse_run,
@@ -94,6 +95,20 @@ class RunCalls(Calls):
         columns, found = rows(self._search(project, where, sort), sort)
         return pandas.DataFrame(found, columns=columns)
 
+    @detached
+    def standings(self, metric: str, project: str | None = None) -> dict[str, records.Standing]:
+        """Give each run's last, least and greatest value of a metric, as `where` and `sort` do.
+
+        Args:
+            metric: One that is logged, or a result.
+            project: Only this project's runs. By default all.
+
+        Returns:
+            A `Standing` for each run that has the metric, by the run's `id`.
+        """
+        flush_metrics(scope := self._target(project_of(project)))
+        return self._backend.runs.standings(scope, check_metric_name(metric))
+
     def run(self, run: str | RunInfo | Run) -> RunInfo:
         """Look up one run.
 
@@ -164,14 +179,30 @@ class RunCalls(Calls):
             self._warn_of_metric(target, metric)
         return found
 
+    def results(self, run: str | RunInfo | Run) -> dict[str, Series]:
+        """Read what was recorded on a run's checkpoints, or imported with them.
+
+        Args:
+            run: Its name, or a `RunInfo` or `Run`.
+
+        Returns:
+            Each metric's values in the order of their steps, also of checkpoints that have gone.
+            A NaN counts as no result.
+
+        Raises:
+            NotFoundError: There is no such run.
+        """
+        import numpy as np
+
+        from tensorkeep.metrics.series import Series
+
+        found = self._backend.runs.results(self._run(run)).items()
+        return {name: Series(*map(np.array, zip(*points, strict=True))) for name, points in found}
+
     def _warn_of_metric(self, run: Target, metric: str) -> None:
         known = self._backend.runs.find(run)[0]
         if metric in known.results.keys() - known.metrics.keys():
-            log.warning(
-                "%s has not logged %r. It is a result, which its checkpoints have among their "
-                "`metrics`.",
-                *(run, metric),
-            )
+            log.warning("%s has not logged %r. It is a result, which `results` gives.", run, metric)
         elif known.metrics and metric not in known.metrics:
             hint = nearest(str(metric), known.metrics, "metrics")
             log.warning("%s has not logged %r. %s", run, metric, hint)

@@ -24,6 +24,9 @@ from tensorkeep.tasks import Progress
 if TYPE_CHECKING:
     from tensorkeep.metrics.series import Series
 
+Results = dict[str, list[tuple[int, float, float]]]
+"""By metric: the step, value and time of each result, in the order of the steps."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class StartRequest:
@@ -91,6 +94,11 @@ class Runs(Protocol):
     def attempts(self, run: Target) -> list[records.Attempt]: ...
 
     def series(self, run: Target, metric: str, abandoned: bool) -> "Series": ...
+
+    def results(self, run: Target) -> Results: ...
+
+    def standings(self, project: Target | None, metric: str) -> dict[str, records.Standing]:
+        """By `RunInfo.id`."""
 
     def start(self, request: StartRequest) -> RunHandle:
         """Start or take over a run. This creates the registry if there is none."""

@@ -141,7 +141,8 @@ def insert(
     tx: Tx, manifest: Manifest, run_id: int, rank: int, generation: int, *, logged: bool
 ) -> None:
     """`logged` says that its metrics are among the run's points too."""
-    scores.put(tx, run_id, manifest.id, manifest.label.metrics, manifest.created, result=not logged)
+    step, metrics = manifest.label.step or 0, manifest.label.metrics
+    scores.put(tx, run_id, manifest.id, step, metrics, manifest.created, result=not logged)
     optimizer = [blob.size for blob in manifest.blobs if blob.optimizer]
     tx.execute(
         checkpoints.insert().values(
@@ -180,7 +181,7 @@ def refer(tx: Tx, manifest: Manifest) -> None:
 def add_results(tx: Tx, row: Row, metrics: Mapping[str, float]) -> None:
     saved = row.checkpoint
     update(tx, [saved.id], metrics=saved.metrics | dict(metrics))
-    scores.put(tx, row.run_id, saved.id, metrics, tx.now, result=True)
+    scores.put(tx, row.run_id, saved.id, saved.step, metrics, tx.now, result=True)
     messages.leave(tx, row.run_id, "recorded", saved.id, step=saved.step, metrics=dict(metrics))
 
 

@@ -177,7 +177,7 @@ def add_checkpoint(tx: Tx, run: RunRow, copy: PortableCheckpoint, manifest: Mani
     checkpoints.insert(tx, manifest, run.id, copy.rank, tx.advance(), logged=logged)
     for result in copy.results:
         latest = {name: x for name, x in copy.metrics.items() if name in result.metrics}
-        scores.put(tx, run.id, copy.id, latest, result.time, result=True)
+        scores.put(tx, run.id, copy.id, manifest.label.step or 0, latest, result.time, result=True)
     checkpoints.refer(tx, replace(manifest, blobs=manifest.held(slimmed)))
     checkpoints.update(tx, [copy.id], metrics=copy.metrics, slimmed=slimmed)
     marks.add(tx, [copy.id], f"{marks.SAVED}-{copy.rank}")

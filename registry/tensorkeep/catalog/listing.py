@@ -12,6 +12,7 @@ from tensorkeep.annotations import note_of, tags_of
 from tensorkeep.catalog import digests, standings
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import OUTSIDE_TRASH, status_of, within
+from tensorkeep.catalog.scores import IN_ORDER
 from tensorkeep.catalog.tables import checkpoints, runs, scores
 from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.records import RunInfo, moment
@@ -33,7 +34,7 @@ _SAVED = sa.select(_c.run_id, sa.func.count(), sa.func.sum(_SIZE)).where(_KEPT).
 _RESULTS = (
     sa.select(scores.c.run_id, scores.c.metric, scores.c.value)
     .where(scores.c.result == sa.true())
-    .order_by(scores.c.time)
+    .order_by(*IN_ORDER)
 )
 _DETAILS = sa.select(
     _r.id, _r.key, _r.created, _r.updated, _r.mlflow_run_id, _r.signature, _r.digest, _LATEST_STEP

@@ -1,6 +1,7 @@
 """Checkpoints' metrics as rows, by which a whole project is ranked without reading each."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import sqlalchemy as sa
@@ -12,12 +13,15 @@ from tensorkeep.refs import Ranking, Target
 
 _s = scores.c
 _LIVE = scores.join(checkpoints, checkpoints.c.id == _s.checkpoint_id).join(runs)
+IN_ORDER = _s.step, _s.time
+"""The order of a run's results. An evaluator may well get to an early checkpoint last."""
 
 
 def put(
     tx: Tx,
     run_id: int,
     checkpoint_id: str,
+    step: int,
     metrics: Mapping[str, float],
     time: float,
     *,
@@ -26,7 +30,8 @@ def put(
     """Add values, or replace them. `result` says that they are not among the logged points."""
     for batch in batches(name for name, value in metrics.items() if math.isnan(value) and result):
         tx.execute(scores.delete().where(_s.checkpoint_id == checkpoint_id, _s.metric.in_(batch)))
-    common = {"checkpoint_id": checkpoint_id, "run_id": run_id, "time": time, "result": result}
+    common = {"checkpoint_id": checkpoint_id, "run_id": run_id, "step": step}
+    common |= {"time": time, "result": result}
     rows = [
         common | {"metric": name, "value": x} for name, x in metrics.items() if not math.isnan(x)
     ]
@@ -42,6 +47,15 @@ def release(tx: Tx, checkpoint_ids: Iterable[str]) -> None:
     """These checkpoints are gone. Their results stay, for their runs to be ranked by."""
     for batch in batches(checkpoint_ids):
         tx.execute(scores.delete().where(_s.checkpoint_id.in_(batch), ~_s.result))
+
+
+def results(tx: Tx, run_id: int) -> dict[str, list[tuple[int, float, float]]]:
+    """The step, value and time of each of a run's results, by metric."""
+    query = sa.select(_s.metric, _s.step, _s.value, _s.time).order_by(_s.metric, *IN_ORDER)
+    found = defaultdict(list)
+    for metric, *point in tx.rows(query.where(_s.result == sa.true(), _s.run_id == run_id)):
+        found[metric].append(tuple(point))
+    return dict(found)
 
 
 def best(tx: Tx, target: Target, ranking: Ranking) -> str | None:

@@ -1,12 +1,15 @@
 """Where each run stands by a metric: by the line that its chart shows, and by its results."""
 
+import math
+
 import sqlalchemy as sa
 
 from tensorkeep.catalog import digests, points
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import OUTSIDE_TRASH, where as runs_where, within
+from tensorkeep.catalog.scores import IN_ORDER
 from tensorkeep.catalog.tables import runs, scores, series
-from tensorkeep.metrics.standing import Standing
+from tensorkeep.records import Standing
 from tensorkeep.refs import Target
 
 _s = series.c
@@ -29,10 +32,24 @@ def of(
         )
     }
     recorded = sa.select(scores.c.run_id, scores.c.value).select_from(_RESULTS)
-    recorded = recorded.where(scores.c.metric == metric, *chosen).order_by(scores.c.time.desc())
-    for run_id, value in tx.rows(recorded):
-        found[run_id] = found.get(run_id, Standing()).with_result(value)
+    recorded = recorded.where(scores.c.metric == metric, *chosen).order_by(*IN_ORDER)
+    for run_id, value in reversed(tx.rows(recorded)):
+        found[run_id] = _with_result(found.get(run_id, Standing()), value)
     return found
+
+
+def _with_result(standing: Standing, value: float) -> Standing:
+    """Count in a result, which is the last value only if there is no other."""
+    last, low, high = standing
+    known = [x for x in (low, high, value) if x is not None and math.isfinite(x)]
+    extremes = min(known, default=None), max(known, default=None)
+    return Standing(value if last is None else last, *extremes)
+
+
+def by_key(tx: Tx, target: Target | None, metric: str) -> dict[str, Standing]:
+    found = of(tx, target, metric)
+    keys = tx.rows(sa.select(runs.c.id, runs.c.key).where(within(target)))
+    return {key: found[run_id] for run_id, key in keys if run_id in found}
 
 
 def names(tx: Tx, target: Target | None) -> set[str]:

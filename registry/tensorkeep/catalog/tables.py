@@ -189,6 +189,7 @@ scores = _table(
     sa.Column("checkpoint_id", sa.Text, primary_key=True),
     sa.Column("metric", sa.Text, primary_key=True),
     _required("run_id", sa.BigInteger),
+    _required("step", sa.BigInteger),
     _required("value", sa.Double),
     _required("time", sa.Double),
     _required("result", sa.Boolean),

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from tensorkeep.metrics.standing import Standing
+from tensorkeep.records import Standing
 from tensorkeep.refs import Ranking
 
 

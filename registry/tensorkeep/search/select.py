@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from tensorkeep.configs import flatten_config
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.metrics.standing import Standing
-from tensorkeep.records import RunStatus
+from tensorkeep.records import RunStatus, Standing
 from tensorkeep.refs import Ranking, nearest
 from tensorkeep.search.conditions import Condition, number
 

@@ -12,7 +12,7 @@ from tensorkeep import records
 from tensorkeep.annotations import NOTE, Changes
 from tensorkeep.backend.http import wire
 from tensorkeep.backend.http.connection import Connection, HttpTopic, batched
-from tensorkeep.backend.interface import RunHandle, StartRequest
+from tensorkeep.backend.interface import Results, RunHandle, StartRequest
 from tensorkeep.errors import ConflictError, NotFoundError
 from tensorkeep.metrics.chunks import Chunk
 from tensorkeep.refs import Target, parse_run
@@ -78,6 +78,13 @@ class HttpRuns(HttpTopic):
 
         query = {"run": run, "metric": metric, "abandoned": bool(abandoned)}
         return self.server.call("GET", "series", read, query=query, accept=wire.BINARY)
+
+    def results(self, run: Target) -> Results:
+        return self.server.get("results", Results, run=run)
+
+    def standings(self, project: Target | None, metric: str) -> dict[str, records.Standing]:
+        query = {"project": project and project.project, "metric": metric}
+        return self.server.get("runs/standings", dict[str, records.Standing], **query)
 
     def start(self, request: StartRequest) -> RunHandle:
         lent = request.mlflow_run

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep import configs
 from tensorkeep.annotations import Changes
-from tensorkeep.backend.interface import RunHandle, StartRequest
+from tensorkeep.backend.interface import Results, RunHandle, StartRequest
 from tensorkeep.backend.local.topic import Topic
 from tensorkeep.catalog import (
     checkpoints,
@@ -20,6 +20,7 @@ from tensorkeep.catalog import (
     policies,
     run_records,
     runs,
+    scores,
     standings,
 )
 from tensorkeep.catalog.database import DisconnectedError, Tx
@@ -27,7 +28,7 @@ from tensorkeep.catalog.runs import RunRow
 from tensorkeep.errors import ConflictError, NotFoundError, UnavailableError
 from tensorkeep.maintenance import debris
 from tensorkeep.metrics.chunks import Chunk
-from tensorkeep.records import Attempt, Checkpoint, RunInfo, RunStatus
+from tensorkeep.records import Attempt, Checkpoint, RunInfo, RunStatus, Standing
 from tensorkeep.refs import Target, check_name, parse_ranking
 from tensorkeep.retention.policy import check_fits
 from tensorkeep.search.conditions import parse
@@ -106,6 +107,12 @@ class LocalRuns(Topic):
 
         segments = self.repo.query(lambda tx: points.read(tx, runs.get(tx, run).id, metric))
         return assemble(segments, abandoned=abandoned)
+
+    def results(self, run: Target) -> Results:
+        return self.repo.query(lambda tx: scores.results(tx, runs.get(tx, run).id))
+
+    def standings(self, project: Target | None, metric: str) -> dict[str, Standing]:
+        return self.repo.query(lambda tx: standings.by_key(tx, project, metric))
 
     def start(self, request: StartRequest) -> RunHandle:
         token, given, overwrote = request.token, request.config, False

@@ -7,12 +7,13 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from tensorkeep import annotations, records
+from tensorkeep.backend.interface import Results
 from tensorkeep.errors import NotFoundError
 from tensorkeep.refs import Target
 from tensorkeep.server.access import Access, Caller, Manager, Trainer
 from tensorkeep.server.replies import as_json
 from tensorkeep.server.routes.changes import Body
-from tensorkeep.server.routes.listings import Within
+from tensorkeep.server.routes.listings import Run, Within
 
 router = APIRouter(prefix="/v1", tags=["Runs"])
 
@@ -44,6 +45,10 @@ def _named(caller: Access, key: str) -> Target:
     return name
 
 
+def _scope(caller: Access, project: str | None) -> Target | None:
+    return caller.target(None) if project is None else Target(caller.project(project))
+
+
 @router.get("/runs/search")
 @as_json
 def search(
@@ -53,8 +58,23 @@ def search(
     sort: Annotated[str | None, Query(description="Such as `val_loss:min`.")] = None,
 ) -> list[records.RunInfo]:
     """Filter and rank runs. An unknown project, key or metric is a 404 with the nearest names."""
-    scope = caller.target(None) if project is None else Target(caller.project(project))
-    return caller.backend.runs.search(scope, where, sort)
+    return caller.backend.runs.search(_scope(caller, project), where, sort)
+
+
+@router.get("/runs/standings")
+@as_json
+def standings(
+    caller: Caller, metric: str, project: str | None = None
+) -> dict[str, records.Standing]:
+    """By each run's id: the metric's last, least and greatest value."""
+    return caller.backend.runs.standings(_scope(caller, project), metric)
+
+
+@router.get("/results")
+@as_json
+def results(caller: Caller, run: Run) -> Results:
+    """By metric: the step, value and time of what was recorded on the run's checkpoints."""
+    return caller.backend.runs.results(caller.run(run))
 
 
 @router.get("/project", status_code=204)
