@@ -13,6 +13,7 @@ from .errors import (
     TensorkeepError as TensorkeepError,
     UnavailableError as UnavailableError,
 )
+from .evaluate.fingerprint import was_scored as was_scored
 from .metrics.series import Series as Series
 from .metrics.stats import Stats as Stats
 from .records import (

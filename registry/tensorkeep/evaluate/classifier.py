@@ -46,6 +46,7 @@ class Classification:
         signature: Signature,
         progress: Progress | None = None,
     ) -> Scores:
+        self.file.refresh()
         truths: list[torch.Tensor] = []
         guesses, losses, done = [], [], 0
         for inputs, labels in batches(self._samples(signature), lambda *_: self.batch_size):
@@ -64,6 +65,7 @@ class Classification:
         truth, guess, loss = map(torch.cat, (truths, guesses, losses))
         if (guess < 0).any():
             raise outputs.diverged(int(guess.argmin()))
+        worst = _worst(truth, guess, loss)
         return Scores(
             {
                 "eval/accuracy": float((truth == guess).double().mean()),
@@ -71,8 +73,8 @@ class Classification:
             },
             {
                 **_confusion(truth, guess, classes, signature),
-                **self.file.details(signature),
-                "worst": _worst(truth, guess, loss),
+                **self.file.details(signature, worst),
+                "worst": worst,
             },
         )
 

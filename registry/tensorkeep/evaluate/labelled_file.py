@@ -1,9 +1,10 @@
 """Read inputs and their labels from an HDF5 file, in batches."""
 
+import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,24 +13,35 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tensorkeep.errors import InvalidInputError
+from tensorkeep.errors import InvalidInputError, TensorkeepError
+from tensorkeep.evaluate.fingerprint import fingerprint
+from tensorkeep.samples.hdf5_file import FileVersion, version_of
+from tensorkeep.samples.inspector import Inspector
 from tensorkeep.samples.sequence import Samples
 from tensorkeep.weights.signature import Signature
+
+log = logging.getLogger("tensorkeep")
 
 BATCH_SIZE = 64
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelledFile:
     """An `input` such as "/val/image" also chooses the group that holds the samples."""
 
     path: str | os.PathLike[str]
     input: str | None = None
     label: str = "label"
+    _version: FileVersion | None = None
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def refresh(self) -> None:
+        """Find the samples anew if the file was written since: a watcher may outlive its data."""
+        if version_of(self._absolute) != self._version:
+            vars(self).pop("_samples", None)
 
     def holds_masks(self) -> bool:
         """Whether the first label has a value for each pixel, rather than one class."""
@@ -55,10 +67,30 @@ class LabelledFile:
     def describe(self, index: int) -> str:
         return f"Sample {index} of {self.path}"
 
-    def details(self, signature: Signature) -> dict[str, str]:
-        """The file and the field that the indices of samples refer to."""
-        path = Path(self.path).expanduser().absolute()
-        return {"data": str(path), "input": self.input or signature.input}
+    def details(self, signature: Signature, worst: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The file and the field that the indices of the `worst` samples refer to."""
+        input = self.input or signature.input
+        known = self._fingerprint(input, [each["index"] for each in worst])
+        return {"data": str(self._absolute), "input": input, "fingerprint": known}
+
+    def _fingerprint(self, input: str, indices: Sequence[int]) -> dict[str, Any] | None:
+        """A failure is only a warning, since the scores matter more."""
+        try:
+            with Inspector(self.path) as file:
+                fields = self._name(input), self._name(self.label)
+                known = fingerprint(file, self._group, fields, indices)
+        except TensorkeepError as error:
+            reason = str(error)
+        else:
+            if self._version and version_of(self._absolute) == self._version:
+                return {"size": self._version.size, **known}
+            reason = "It was written to while it was scored."
+        log.warning("The dashboard will not recognise %s. %s", self.path, reason)
+        return None
+
+    @property
+    def _absolute(self) -> Path:
+        return Path(self.path).expanduser().absolute()
 
     @property
     def _group(self) -> str:
@@ -66,6 +98,7 @@ class LabelledFile:
 
     @cached_property
     def _samples(self) -> Samples:
+        self._version = version_of(self._absolute)
         try:
             return Samples(self.path, group=self._group)
         except InvalidInputError as error:

@@ -56,6 +56,7 @@ class Segmentation:
         signature: Signature,
         progress: Progress | None = None,
     ) -> Scores:
+        self.file.refresh()
         overlap, worst, within_0_and_1 = None, WorstCases(), signature.logits
         black_and_white = cache(partial(self._lacks_class_1, signature))
         for inputs, samples in batches(self._samples(signature, _takes_volumes(model)), self._size):
@@ -89,7 +90,7 @@ class Segmentation:
             "samples": overlap.samples_by_class.tolist(),
             "empty_samples": len(self.file) - overlap.samples,
             "ignored_pixels": overlap.ignored_pixels,
-            **self.file.details(signature),
+            **self.file.details(signature, worst.listed()),
             "worst_cases": worst.listed(),
         }
         return Scores(overlap.metrics(), details, worst.arrays())
