@@ -32,6 +32,7 @@ from .records import (
     LoadReport as LoadReport,
     ModelVersion as ModelVersion,
     Pass as Pass,
+    Permissions as Permissions,
     Plan as Plan,
     Point as Point,
     RebuildReport as RebuildReport,

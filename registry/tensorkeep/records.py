@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform, get_args
 
 RunStatus = Literal["running", "finished", "failed", "interrupted", "lost"]
 TokenScope = Literal["read", "evaluate", "train", "manage"]
@@ -739,6 +739,34 @@ class Status:
     retention_off: list[str]
     last_pass: Pass | None
     mlflow_backlog: int
+
+
+@record()
+class Permissions:
+    """What a `Registry` may do.
+
+    Attributes:
+        scope: That of its token; `manage` for a direct connection.
+        project: The only project that its token reaches; None if it reaches all.
+        direct: Whether it is connected without a server, as `gc`, `compact`, `verify` and `rebuild`
+            need.
+    """
+
+    scope: TokenScope
+    project: str | None
+    direct: bool
+
+    def allows(self, scope: TokenScope) -> bool:
+        """Tell whether the calls of a scope are allowed.
+
+        Args:
+            scope: `read`, `evaluate`, `train` or `manage`. Each includes those before it.
+
+        Returns:
+            Whether `scope` is its own, or comes before that.
+        """
+        order = get_args(TokenScope)
+        return scope in order[: order.index(self.scope) + 1]
 
 
 @record()

@@ -23,7 +23,7 @@ from tensorkeep.weights.save.staging_buffer import streamed
 from tests.faults.processes import Child, preceded
 from tests.support import repo_of
 
-TOPICS = {each.name: each.type for each in fields(Backend) if each.type not in (str, bool)}
+TOPICS = {each.name: each.type for each in fields(Backend) if each.type is not str}
 CALLS = [(topic, name) for topic, kind in TOPICS.items() for name in vars(kind) if name[0] != "_"]
 
 
@@ -64,7 +64,7 @@ def test_each_call_is_there_as_the_interface_spells_it_or_is_refused(backend):
     for topic, name in CALLS:
         call = getattr(getattr(backend, topic), name)
         if inspect.unwrap(call.__func__) is not_offered:
-            assert not backend.writable
+            assert not backend.admin.permissions().direct
             with pytest.raises(tk.InvalidInputError, match="connect directly"):
                 call()
         else:
@@ -221,6 +221,15 @@ def test_the_audit_log_names_whoever_acts(backend, server, target):
     me = this_actor().name if backend is direct else f"token {direct.admin.tokens()[-1].name}"
     events = backend.retention.audit(target, 9)
     assert [(e.action, e.actor) for e in events] == [("pin", "robot"), ("unpin", me)]
+
+
+def test_permissions_are_those_of_the_token(backend, server, project):
+    direct = backend is backend_of(server.registry)
+    assert backend.admin.permissions() == tk.Permissions("manage", None, direct)
+    limited = server.client(scope="evaluate", project=project).permissions()
+    assert limited == tk.Permissions("evaluate", project, direct=False)
+    allowed = [limited.allows(scope) for scope in ("read", "evaluate", "train", "manage")]
+    assert allowed == [True, True, False, False]
 
 
 def lease_twice(registry, say):

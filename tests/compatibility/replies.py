@@ -246,6 +246,8 @@ class Replies:
             self.ask(f"GET /v1/{name}")
         for route in ("GET /v1/status", "GET /healthz", "GET /docs"):
             self.ask(route)
+        for project in (None, "p"):
+            self.ask("GET /v1/permissions", headers=bearer(self.server.token(project=project)))
         for route in ("GET /v1/attempts", "GET /v1/checkpoints"):
             self.ask(route, run="r")
         for metric in ("loss", "odd"):

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from tensorkeep import records
 from tensorkeep.api.base import Calls
 from tensorkeep.signals import postponed
 from tensorkeep.tasks import aside_with_progress
-
-if TYPE_CHECKING:
-    pass
 
 
 class UpkeepCalls(Calls):
@@ -30,6 +26,14 @@ class UpkeepCalls(Calls):
             The last scheduled pass, MLflow's backlog, and the runs whose retention is off.
         """
         return self._backend.upkeep.status()
+
+    def permissions(self) -> records.Permissions:
+        """Find out what this connection may do, without trying it.
+
+        Returns:
+            The scope and the project of a server's token. A direct connection may do everything.
+        """
+        return self._backend.admin.permissions()
 
     def gc(self, *, empty_trash: bool = False) -> records.GcReport:
         """Free what has had its time in the trash, and what killed jobs left.

@@ -333,6 +333,9 @@ class Admin(Protocol):
 
     def mlflow_uri(self) -> str | None: ...
 
+    def permissions(self) -> records.Permissions:
+        """Those of whoever asks."""
+
     def tokens(self) -> list[records.Token]: ...
 
     def create_token(
@@ -347,8 +350,6 @@ class Admin(Protocol):
 class Backend:
     label: str
     """The registry's URL without its secrets, for messages."""
-    writable: bool
-    """Whether every change is allowed. On a server that depends on the token."""
     runs: Runs
     checkpoints: Checkpoints
     bytes: Bytes

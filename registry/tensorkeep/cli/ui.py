@@ -39,8 +39,6 @@ def ui(
     ] = False,
 ) -> None:
     """Serve the dashboard."""
-    from tensorkeep.api.registry import backend_of
-
     with needed_for("The dashboard", FULL):
         from tensorkeep_dashboard.context import Context
         from tensorkeep_dashboard.server import serve
@@ -51,7 +49,7 @@ def ui(
             raise NotFoundError(f"{folder} is not a folder. Give --data a folder of HDF5 files.")
     registry = output.registry(context)
     serve(
-        Context(registry, folders, read_only or not backend_of(registry).writable),
+        Context(registry, folders, read_only),
         host=host,
         port=port,
         password=os.environ.get("TENSORKEEP_UI_PASSWORD"),

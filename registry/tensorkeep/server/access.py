@@ -1,7 +1,7 @@
 """What one token may reach. Every name that a request brings passes through here."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
@@ -14,7 +14,7 @@ from tensorkeep.catalog import audit, checkpoints, runs, tokens
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
 from tensorkeep.errors import InvalidInputError, NotFoundError
-from tensorkeep.records import Status, Token, TokenScope, Usage
+from tensorkeep.records import Permissions, Status, Token, TokenScope, Usage
 from tensorkeep.refs import (
     Target,
     check_name,
@@ -25,7 +25,6 @@ from tensorkeep.refs import (
 )
 from tensorkeep.tracking import names
 
-_SCOPES = get_args(TokenScope)
 _NEEDED_FOR = {
     "evaluate": "evaluation results",
     "train": "writing to runs",
@@ -129,8 +128,12 @@ class Access:
     def holder(self, given: str) -> str:
         return f"{given} with the token {self.token.name}"
 
+    @property
+    def permissions(self) -> Permissions:
+        return Permissions(self.token.scope, self.token.project, direct=False)
+
     def may(self, scope: TokenScope) -> bool:
-        return _SCOPES.index(self.token.scope) >= _SCOPES.index(scope)
+        return self.permissions.allows(scope)
 
     def check(self, scope: TokenScope) -> None:
         if not self.may(scope):

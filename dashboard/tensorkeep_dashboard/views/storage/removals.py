@@ -30,7 +30,9 @@ def trash(context: Context, items: list[tk.Trashed]) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         section(words.counted(len(items), "item"), "Newest first")
         text = url.search("Run", placeholder="Run", width=220, label_visibility="collapsed")
-        if actions.button(context, "Empty the trash", icon=":material/delete_forever:"):
+        if actions.button(
+            context, "Empty the trash", needs="direct", icon=":material/delete_forever:"
+        ):
             question = "Delete everything in the trash for good? This cannot be undone."
             actions.confirm(question, "Delete it all", empty)
     items = [item for item in items if text.casefold() in str(item.checkpoint).casefold()]

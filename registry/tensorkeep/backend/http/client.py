@@ -167,12 +167,14 @@ class HttpAdmin(HttpTopic):
     def mlflow_uri(self) -> str | None:
         return self.server.get("registry", wire.About).mlflow
 
+    def permissions(self) -> records.Permissions:
+        return self.server.get("permissions", records.Permissions)
+
 
 def open_http(url: str, token: str | None) -> Backend:
     server, saved = Connection(url, token), set[str]()
     return Backend(
         server.label,
-        False,
         HttpRuns(server, saved),
         HttpCheckpoints(server),
         HttpBytes(server, saved),

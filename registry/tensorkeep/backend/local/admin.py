@@ -2,7 +2,7 @@
 
 from tensorkeep.backend.local.topic import Topic
 from tensorkeep.catalog import schema, tokens
-from tensorkeep.records import Token, TokenScope
+from tensorkeep.records import Permissions, Token, TokenScope
 
 
 class LocalAdmin(Topic):
@@ -25,6 +25,9 @@ class LocalAdmin(Topic):
 
     def mlflow_uri(self) -> str | None:
         return self.mirror.settings.uri
+
+    def permissions(self) -> Permissions:
+        return Permissions("manage", None, direct=True)
 
     def tokens(self) -> list[Token]:
         return self.repo.query(tokens.every)

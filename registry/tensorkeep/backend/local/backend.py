@@ -50,7 +50,6 @@ def _assemble(repo: Repository, mirror: Mirror, pruning: RoutinePruning) -> Loca
     shared = repo, mirror, pruning
     return LocalBackend(
         repo.location.label,
-        True,
         LocalRuns(*shared),
         LocalCheckpoints(*shared),
         LocalBytes(*shared),

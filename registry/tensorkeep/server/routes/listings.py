@@ -125,3 +125,10 @@ def usage(caller: Caller) -> list[records.Usage]:
 def status(caller: Caller) -> records.Status:
     """The state of maintenance. A project's token learns only which of its runs are not pruned."""
     return caller.status()
+
+
+@router.get("/permissions")
+@as_json
+def permissions(caller: Caller) -> records.Permissions:
+    """The scope and the project of the token that asks."""
+    return caller.permissions
