@@ -112,9 +112,14 @@ class Inspector:
         *,
         allowed: Iterable[str | os.PathLike[str]] | None = None,
     ) -> None:
-        file = Path(path).expanduser().absolute()
+        self._path = file = Path(path).expanduser().absolute()
         self._tree = Tree(file, [file.resolve().parent] if allowed is None else allowed)
         self._layouts: dict[str, Layout] = {}
+
+    @property
+    def path(self) -> Path:
+        """The file's absolute path."""
+        return self._path
 
     def close(self) -> None:
         """Close the file, and any others that its links led to."""

@@ -13,9 +13,9 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components import records, url, words
 from tensorkeep_dashboard.components.display import callout, guarded, note, section, show, table
 from tensorkeep_dashboard.components.markup import Html, Tone, chip, facts, link, tag
+from tensorkeep_dashboard.components.pictures import sample_fields
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.samples import picture, sources
-from tensorkeep_dashboard.views.samples.fields import sample_fields
 
 _MATRIX_CLASSES = 25
 _WORST = 12

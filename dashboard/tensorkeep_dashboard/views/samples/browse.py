@@ -7,15 +7,14 @@ import numpy as np
 import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components import url, words
+from tensorkeep_dashboard.components import pictures, url, words
 from tensorkeep_dashboard.components.display import callout, note, section, show
 from tensorkeep_dashboard.components.markup import Html, facts, link, muted, tag
-from tensorkeep_dashboard.views.samples import picture, viewer
-from tensorkeep_dashboard.views.samples.fields import Field, sample_fields
+from tensorkeep_dashboard.components.pictures import Field, Look, sample_fields
+from tensorkeep_dashboard.views.samples import viewer
 
 _GALLERY = 24
 _CARDS = 24
-_IMAGE_NAMES = ("image", "img", "raw", "input", "photo", "rgb")
 # These URL parameters describe one field, so a link to another field clears them.
 _FIELD_SETTINGS = dict.fromkeys(["as", "low", "high", "channels", "across", "colours"])
 
@@ -34,7 +33,7 @@ def one(file: tk.Inspector, group: str, count: int) -> None:
     if not fields:
         callout("This sample holds no datasets.")
         return
-    chosen = fields[url.one_of("field", list(fields), _main_field(fields).name)]
+    chosen = fields[url.one_of("field", list(fields), pictures.main_field(fields.values()).name)]
     cards, stage = st.columns([1, 2.2], gap="medium")
     with stage:
         viewer.view(chosen, fields)
@@ -54,12 +53,12 @@ def gallery(file: tk.Inspector, group: str, count: int) -> None:
     first = sample_fields(file, samples[0])
     images = [name for name, field in first.items() if "image" in field.views]
     stage, side = st.columns([3.6, 1], gap="medium")
-    name, look = "", picture.Look()
+    name, look = "", Look()
     if images:
         with side:
-            default = _main_field({name: first[name] for name in images}).name
+            default = pictures.main_field(first[name] for name in images).name
             name = url.select("Field", "field", images, default=default)
-            look = picture.controls(first[name], first)
+            look = pictures.controls(first[name], first.values())
     cards = []
     for index, sample in zip(indices, samples, strict=True):
         fields = sample_fields(file, sample)
@@ -78,14 +77,6 @@ def gallery(file: tk.Inspector, group: str, count: int) -> None:
         note(pager)
 
 
-def _main_field(fields: Mapping[str, Field]) -> Field:
-    def rank(field: Field) -> tuple[bool, bool, int]:
-        named = any(word in field.name.lower() for word in _IMAGE_NAMES)
-        return field.views[:1] == ("image",), named, field.size
-
-    return max(fields.values(), key=rank)
-
-
 def _card(field: Field, current: bool) -> Html:
     preview = _preview(field, {}, None)
     return link(
@@ -98,13 +89,13 @@ def _card(field: Field, current: bool) -> Html:
     )
 
 
-def _preview(field: Field, fields: Mapping[str, Field], look: picture.Look | None) -> Html | str:
+def _preview(field: Field, fields: Mapping[str, Field], look: Look | None) -> Html | str:
     """A preview that reads little. Given a `look`, it is an image if the field can be one."""
     if not field.views:
         return muted(field.node.problem or "No values")
     try:
         if field.views[0] == "image" or (look and "image" in field.views):
-            return picture.draw(field, fields, look or picture.Look(), height=170, thumbnail=True)
+            return pictures.draw(field, look or Look(), height=170, thumbnail=True).html
         if field.size == 1:
             value = field.only_value()
             floating = isinstance(value, np.floating)

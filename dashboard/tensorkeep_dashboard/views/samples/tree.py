@@ -9,8 +9,8 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components import url, words
 from tensorkeep_dashboard.components.display import callout, guarded, note, section, show, table
 from tensorkeep_dashboard.components.markup import Html, concat, facts, link, mono, tag
+from tensorkeep_dashboard.components.pictures import Field
 from tensorkeep_dashboard.views.samples import viewer
-from tensorkeep_dashboard.views.samples.fields import Field
 
 _PAGE = 25
 _MAX_DEPTH = 40

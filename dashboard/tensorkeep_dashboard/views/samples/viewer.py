@@ -6,49 +6,57 @@ from typing import Any
 import numpy as np
 import streamlit as st
 
-from tensorkeep_dashboard.components import charts, url, words
+from tensorkeep_dashboard.components import charts, pictures, url, words
 from tensorkeep_dashboard.components.display import callout, guarded, note, show, table
 from tensorkeep_dashboard.components.markup import facts, muted
-from tensorkeep_dashboard.views.samples import picture
-from tensorkeep_dashboard.views.samples.fields import Field, Index
+from tensorkeep_dashboard.components.pictures.fields import Field, Index
 
 _LINE_POINTS = 1_000_000
 _LINES = 8
 _ROWS, _COLUMNS = 100, 30
 
 
-def view(field: Field, fields: Mapping[str, Field]) -> None:
-    """Draw a field and its controls. `fields` are the candidates for overlays on an image."""
+def view(field: Field, fields: Mapping[str, Field]) -> pictures.Look | None:
+    """Draw a field and its controls, and return its look if it is shown as an image.
+
+    `fields` are the candidates for overlays.
+    """
     if field.node.problem:
         callout(field.node.problem, "warn")
-        return
+        return None
     if field.node.warning:
         callout(field.node.warning, "warn")
     if not field.views:
         null = field.node.shape is None
         callout("A null dataset: it has a type but no values." if null else "It holds no values.")
-        return
+        return None
     stage, side = st.columns([2.1, 1], gap="medium")
     kind = field.views[0]
     with side:
         if len(field.views) > 1:
             kind = url.switch("Show as", "as", {view: view.title() for view in field.views})
-        look = picture.controls(field, fields) if kind == "image" else None
+        look, layers = None, []
+        with guarded():
+            if kind == "image":
+                look = pictures.controls(field, fields.values())
+                layers = pictures.layer_controls(field, look, fields)
         index = _window(field, kind) if kind in ("line", "table") else ()
     with stage:
         with guarded():
             if look:
-                show(picture.draw(field, fields, look, height=480))
+                picture = pictures.draw(field, look, *layers, height=480)
+                show(picture.html, pictures.legend(picture.keys))
             elif kind == "line":
                 _line(field, index)
             elif kind == "table":
                 _table(field, index)
-            else:
+            elif kind == "text":
                 value = text(field, field.only_value())
                 st.code(words.clipped(value, 100_000), language=None, wrap_lines=True)
         if field.node.numeric and field.size > 1:
             with guarded():
                 _statistics(field)
+    return look
 
 
 def text(field: Field, value: Any) -> str:
@@ -76,10 +84,10 @@ def _window(field: Field, kind: str) -> Index:
     for axis, size in enumerate(field.shape):
         if axis in limits:
             starts = max(size - limits[axis], 0) + 1
-            start = url.slider(f"Start of axis {axis}", f"start{axis}", starts)
+            start = pictures.position(f"Start of axis {axis}", f"start{axis}", starts)
             index.append(slice(start, min(start + limits[axis], size)))
         else:
-            index.append(url.slider(f"Slice of axis {axis}", f"axis{axis}", size))
+            index.append(pictures.position(f"Position on axis {axis}", f"axis{axis}", size))
     return tuple(index)
 
 

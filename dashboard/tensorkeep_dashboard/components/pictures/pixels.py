@@ -1,17 +1,23 @@
 """Turns values into pixels. NaN stands for no data, and comes out transparent."""
 
 import base64
+import colorsys
 import io
 
 import numpy as np
 from matplotlib import colormaps
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageColor
 
 COLOUR_MAPS = ("gray", "viridis", "magma", "turbo", "coolwarm")
 MAX_POINTS = 20_000
+_FIRST_LABELS = (
+    *("#ff453a", "#30d158", "#3d8bff", "#ffd60a", "#d65cff"),
+    *("#22e0e0", "#ff9416", "#ff8ac2", "#b5f03c", "#a9744f"),
+)
 
 Values = NDArray[np.float64]
+Labels = NDArray[np.int64]
 Rgba = NDArray[np.uint8]
 
 
@@ -46,22 +52,45 @@ def colour(
     return rgba
 
 
-def cover(values: Values) -> Rgba:
-    """A mask with a colour for each label and none for 0, or a heat map that fades with value."""
-    known = np.nan_to_num(values)
-    if (known == np.round(known)).all():
-        rgba: Rgba = _palette("turbo")[
-            (230 + (np.abs(known) % 2**20 - 1) * 79).astype(int) % 216 + 20
-        ]
-        rgba[known == 0] = 0
-        return rgba
-    levels = _levels(values, float(np.nanmin(values)), float(np.nanmax(values)))
-    rgba = _palette("autumn")[levels]
+def heat(values: Values, scale: tuple[float, float]) -> Rgba:
+    """Rows × columns of values in colours that fade out towards the low end of the scale."""
+    levels = _levels(values, *scale)
+    rgba: Rgba = _palette("autumn")[levels]
     rgba[..., 3] = np.minimum(levels.astype(int) * 2, 255)
     return rgba
 
 
+def label_colour(label: int) -> tuple[int, int, int]:
+    """The same in every picture. Negative labels, which mark what is not scored, are gray."""
+    if label < 0:
+        return (150, 156, 170) if label == -1 else (205 + label % 40,) * 3
+    if 0 < label <= len(_FIRST_LABELS):
+        return ImageColor.getrgb(_FIRST_LABELS[label - 1])[:3]
+    # Steps of the golden angle keep the hues of neighbouring labels far apart.
+    red, green, blue = colorsys.hsv_to_rgb(label % 2**20 * 0.381966 % 1, 0.9 - label % 3 / 5, 1)
+    return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def mask(labels: Labels) -> Rgba:
+    """Rows × columns of labels, each in its colour and 0 in none."""
+    found, places = np.unique(labels, return_inverse=True)
+    colours = [(*label_colour(label), 255) if label else (0, 0, 0, 0) for label in found.tolist()]
+    return np.array(colours, np.uint8)[places.reshape(labels.shape)]
+
+
+def outlines(labels: Labels, height: int) -> Labels:
+    """Only the borders of the regions, enlarged so that they are thin at `height` pixels."""
+    times = max(1, height * 2 // 3 // max(labels.shape))
+    large = labels.repeat(times, 0).repeat(times, 1)
+    around = np.pad(large, 1, mode="edge")
+    sides = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
+    return np.where(np.any([side != large for side in sides], axis=0), large, 0)
+
+
 def ramp(colour_map: str) -> Rgba:
+    """The colours of a scale, from low to high. `heat` stands for those of a heat map."""
+    if colour_map == "heat":
+        return heat(np.arange(256.0)[None], (0, 255))
     return _palette(colour_map)[None]
 
 

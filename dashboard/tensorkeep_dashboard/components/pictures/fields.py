@@ -1,6 +1,8 @@
 """A dataset, or one sample's part of it, and the views that suit its shape and type."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 import tensorkeep as tk
 
 Index = tuple[int | slice, ...]
+
+MASK_WORDS = ("mask", "label", "seg", "truth", "gt", "annot", "instance")
+HEAT_WORDS = ("heat", "prob", "score", "atten", "salien", "uncertain", "density", "gradcam")
+_IMAGE_WORDS = ("image", "img", "raw", "input", "photo", "rgb", "scan", "volume")
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,11 @@ class Field:
             return ("table", "line", "image")
         return ("image", "line", "table")
 
+    def named(self, *starts: str) -> bool:
+        """Whether a word of its name begins with one of these, as `label` does in `gt_labels`."""
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", self.name)
+        return any(word.lower().startswith(starts) for word in words)
+
     def read(self, index: Index = ()) -> NDArray[Any]:
         return self.file.read(self.node.path, self.place + index)
 
@@ -66,3 +77,13 @@ class Field:
 
 def sample_fields(file: tk.Inspector, sample: tk.Sample) -> dict[str, Field]:
     return {name: Field(file, name, *where) for name, where in sample.fields.items()}
+
+
+def main_field(fields: Iterable[Field]) -> Field:
+    """The field that the others most likely describe: an image, by its name or else its size."""
+
+    def rank(field: Field) -> tuple[bool, bool, bool, int]:
+        derived = field.named(*MASK_WORDS, *HEAT_WORDS, "pred")
+        return field.views[:1] == ("image",), not derived, field.named(*_IMAGE_WORDS), field.size
+
+    return max(fields, key=rank)
