@@ -30,7 +30,7 @@ def test_a_new_registry_adds_nothing_to_a_log_at_info(tmp_path):
 def test_explaining_on_two_threads_leaves_the_cycle_collector_on(registry, monkeypatch):
     """The second finds the collector off, and goes on only once the first has switched it on."""
     train(registry, "a", [0])
-    looked, advise, is_enabled = threading.Event(), apply._advise, gc.isenabled
+    looked, advise, is_enabled = threading.Event(), apply.advise, gc.isenabled
     inside = threading.Event()
 
     def waiting_for_the_second(*arguments):
@@ -44,7 +44,7 @@ def test_explaining_on_two_threads_leaves_the_cycle_collector_on(registry, monke
         first.result()
         return found
 
-    monkeypatch.setattr(apply, "_advise", waiting_for_the_second)
+    monkeypatch.setattr(apply, "advise", waiting_for_the_second)
     with ThreadPoolExecutor() as pool:
         first = pool.submit(registry.explain)
         assert inside.wait(60)

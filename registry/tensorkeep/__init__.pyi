@@ -10,6 +10,7 @@ from .errors import (
     InvalidInputError as InvalidInputError,
     MismatchError as MismatchError,
     NotFoundError as NotFoundError,
+    PlanChangedError as PlanChangedError,
     TensorkeepError as TensorkeepError,
     UnavailableError as UnavailableError,
 )
@@ -36,6 +37,7 @@ from .records import (
     Plan as Plan,
     Point as Point,
     RebuildReport as RebuildReport,
+    RegisteredVersion as RegisteredVersion,
     RunInfo as RunInfo,
     Standing as Standing,
     Status as Status,

@@ -36,6 +36,10 @@ class ConflictError(TensorkeepError):
     """
 
 
+class PlanChangedError(ConflictError):
+    """A policy would no longer do what its preview showed, so nothing was changed."""
+
+
 class InvalidInputError(TensorkeepError):
     """An argument, a state or a file cannot be used as given."""
 

@@ -1,5 +1,6 @@
 """The plain values that calls return. Sizes are in bytes and times are in UTC."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
@@ -321,6 +322,8 @@ class TensorInfo:
         dtype: The type of its elements, such as `float32`.
         shape: Its length along each axis.
         size: Its bytes, before deduplication and compaction.
+        entry: The state dict that it is part of, as `key` takes it; None if there is none, or that
+            is the whole state.
     """
 
     name: str
@@ -328,6 +331,7 @@ class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
     size: int
+    entry: str | None = None
 
 
 @record("min", "max", "mean", "std", "nan", "infinite")
@@ -361,14 +365,17 @@ class TensorChange:
     """How one tensor differs from the first checkpoint to the second.
 
     Attributes:
-        name: The weight's normalized name; or its path in the state, where there is no one model.
+        name: The weight's normalized name. Where there is no one model, or `whole` finds more, it
+            is a path in the state.
         change: `same`, `changed` or `reshaped`; `added` if it is only in the second checkpoint, and
             `removed` if only in the first.
         before: Its shape in the first checkpoint; None if it was added.
         after: Its shape in the second checkpoint; None if it was removed.
         distance: The L2 norm of the difference.
-        relative: `distance` over the norm of the first tensor.
+        relative: `distance` over the norm of the first tensor; None if that is zero.
         largest: The largest change of one element.
+        nonfinite: How many of its values are NaN or infinite in the second checkpoint. None if it
+            was removed, or was not read: unchanged tensors are read up to 256 MiB in all.
     """
 
     name: str
@@ -378,6 +385,7 @@ class TensorChange:
     distance: float | None = None
     relative: float | None = None
     largest: float | None = None
+    nonfinite: int | None = None
 
 
 @record()
@@ -390,17 +398,41 @@ class Diff:
         tensors: An entry for each tensor that was compared, those that are the same included.
         config: The values in `a` and in `b` of each dotted key that differs, with None on the side
             that lacks the key.
+        left_out: How many tensors of `b` were not compared, such as another model's or an
+            optimizer's.
     """
 
     a: Checkpoint
     b: Checkpoint
     tensors: list[TensorChange]
     config: dict[str, tuple[Any, Any]]
+    left_out: int = 0
+
+    def most_moved(self) -> list[TensorChange]:
+        """Order the tensors by how much their change should worry.
+
+        Returns:
+            Those with NaN or infinities; those that were added, removed or reshaped; the changed,
+            by `relative`; those that were zero, by `distance`; and the same.
+        """
+
+        def place(tensor: TensorChange) -> tuple[int, float]:
+            if tensor.nonfinite:
+                return 0, 0
+            if tensor.distance is None:
+                return 2, 0
+            if not math.isfinite(tensor.distance + (tensor.relative or 0)):
+                return 1, 0
+            if tensor.change == "same":
+                return 5, 0
+            return (4, -tensor.distance) if tensor.relative is None else (3, -tensor.relative)
+
+        return sorted(self.tensors, key=place)
 
 
 @record()
 class Decision:
-    """What a plan says of one checkpoint.
+    """What a plan, or a report of `gc`, says of one checkpoint.
 
     Attributes:
         checkpoint: The checkpoint that it is about.
@@ -546,6 +578,8 @@ class GcReport:
         dead_jobs: How many abandoned writes, such as killed saves, were closed.
         unknown: Files in the store that the catalog does not know. They are never deleted.
         runs: How many runs left the trash for good.
+        stayed: What was due to go and did not, with the reasons. It is still in the trash, unless
+            it was undeleted for being pinned or registered.
     """
 
     bytes_freed: int
@@ -554,6 +588,7 @@ class GcReport:
     dead_jobs: int
     unknown: list[str]
     runs: int = 0
+    stayed: list[Decision] = field(default_factory=list)
 
 
 @record()
@@ -679,6 +714,32 @@ class ModelVersion:
     checkpoint: Checkpoint
     key: str | None = None
     model: str | None = None
+
+
+@record("name", "version", "aliases", "checkpoint", "confirmed")
+class RegisteredVersion:
+    """A version in MLflow's Model Registry, however it was made, as MLflow last described it.
+
+    Attributes:
+        name: The registered model's name.
+        version: The number that MLflow gave it.
+        aliases: The aliases that point at it.
+        checkpoint: The checkpoint that it serves.
+        key: The entry of the state that it serves; None if none was chosen.
+        model: The function that builds its model; None if it is no pyfunc model.
+        created: When it was made. None if only its name and number are known so far, in which case
+            `aliases`, `key` and `model` are empty too.
+        confirmed: When MLflow last said that it exists; None if an earlier release heard that.
+    """
+
+    name: str
+    version: int
+    aliases: tuple[str, ...]
+    checkpoint: Checkpoint
+    key: str | None
+    model: str | None
+    created: datetime | None
+    confirmed: datetime | None
 
 
 @record("name", "status", "time", "metrics", "error")

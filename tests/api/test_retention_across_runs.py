@@ -92,14 +92,14 @@ def test_a_run_with_its_own_policy_or_a_watcher_at_work_loses_nothing(registry):
 def test_a_run_that_is_resumed_after_the_advice_keeps_its_checkpoints(registry, monkeypatch):
     for name, loss in zip("abc", (1, 2, 3), strict=True):
         trial(registry, f"p/{name}", [loss])
-    advise = apply._advise
+    advise = apply.advise
 
     def then_resume(*arguments):
         advice = advise(*arguments)
         registry.start_run("p/c", resume=True).close("interrupted")
         return advice
 
-    monkeypatch.setattr(apply, "_advise", then_resume)
+    monkeypatch.setattr(apply, "advise", then_resume)
     assert registry.prune("p/", keep=KEEP).removed == []
 
 

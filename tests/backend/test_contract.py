@@ -11,9 +11,11 @@ import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
 from tensorkeep.backend.http.connection import Connection, not_offered
 from tensorkeep.backend.interface import Backend, StartRequest
+from tensorkeep.catalog import versions
 from tensorkeep.catalog.database import Database
 from tensorkeep.metrics.chunks import POINT, Chunk
 from tensorkeep.refs import Target
+from tensorkeep.retention.planner import fingerprint
 from tensorkeep.settings import client_actor, this_actor
 from tensorkeep.store.layout import new_id
 from tensorkeep.store.manifest import Manifest
@@ -230,6 +232,61 @@ def test_permissions_are_those_of_the_token(backend, server, project):
     assert limited == tk.Permissions("evaluate", project, direct=False)
     allowed = [limited.allows(scope) for scope in ("read", "evaluate", "train", "manage")]
     assert allowed == [True, True, False, False]
+
+
+def test_a_policy_is_applied_only_as_previewed_and_that_can_be_repeated(backend, target):
+    first, *_ = trained(backend, target, [1, 2, 3])
+    retention, keep = backend.retention, tk.Keep(last=1)
+    retention.set_pinned(first.ref, True)
+    outdated = retention.preview_policy(target, keep)
+    retention.set_pinned(first.ref, False)
+    with pytest.raises(tk.PlanChangedError):
+        retention.apply_policy(target, keep, fingerprint(outdated))
+    assert (steps(backend, target), retention.policies(target)) == ([1, 2, 3], {})
+    plan = retention.preview_policy(target, keep)
+    assert retention.apply_policy(target, keep, fingerprint(plan)) == plan
+    assert retention.apply_policy(target, keep, fingerprint(plan)).removed == []
+    assert steps(backend, target) == [3]
+    assert retention.policies(target) == {str(target): {"last": 1}}
+
+
+def test_any_token_previews_a_policy_and_only_a_manager_applies_it(server, target):
+    trained(backend_of(server.registry), target, [1, 2])
+    project, keep = f"{target.project}/", tk.Keep(last=1)
+    plan = server.client(scope="read", project=target.project).preview_policy(project, keep)
+    assert [each.checkpoint.step for each in plan.removed] == [1]
+    with pytest.raises(tk.InvalidInputError, match="--scope manage"):
+        server.client(scope="train").apply_policy(str(target), keep, expected=plan)
+
+
+def test_children_are_listed_as_far_as_the_token_reaches(backend, server, target):
+    parent, childless = trained(backend, target, [1, 2])
+    for project in (target.project, f"{target.project}-other"):
+        run = backend.runs.start(request_for(Target(project, "child")))
+        label = replace(run.label(5, {}), parents=(parent.ref,))
+        kept, removed = (backend.bytes.save(run, draft(5), label, None) for _ in range(2))
+        backend.retention.remove(removed.ref)
+    near, far = backend.checkpoints.children(parent.ref)
+    assert (str(near), far) == (f"{target.project}/child@5", kept)
+    assert backend.checkpoints.children(childless.ref) == []
+    assert server.client(project=target.project).children(parent) == [near]
+
+
+def test_versions_are_listed_without_mlflow_which_a_refresh_needs(backend, server, target):
+    (saved,), details = trained(backend, target, [1]), versions.Details(("live",), "ema", None, 9.0)
+    with repo_of(server.registry).change() as tx:
+        versions.confirm(tx, saved.id, {("net", "10"): details, ("net", "9"): versions.Details()})
+    older, newer = backend.checkpoints.versions(target, False)
+    assert (older.version, older.created) == (9, None)
+    assert (newer.version, newer.aliases, newer.key, newer.checkpoint) == (
+        10,
+        ("live",),
+        "ema",
+        saved,
+    )
+    assert server.client(project="nobody").versions() == []
+    with pytest.raises(tk.InvalidInputError, match="not mirrored"):
+        backend.checkpoints.versions(target, True)
 
 
 def lease_twice(registry, say):

@@ -25,7 +25,7 @@ TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "n
 TYPES |= {bool: "boolean", type(None): "null"}
 # The paths whose keys are the user's, which become `*`; and those whose whole content is.
 USERS_KEYS = re.compile(
-    r"(\.(metrics|results|tags|annotations|lowest|highest|versions|labels)|diff .*config"
+    r"(\.(metrics|results|tags|annotations|lowest|highest|versions|labels|digests)|diff .*config"
     r"|(bases|policies|standings|results|policy show) \S+ \$)$"
 )
 USERS_VALUES = re.compile(
@@ -46,6 +46,7 @@ RULES |= {"best_runs": 9, "samples_last": 1}
 KNOWN_RECORDS = {
     f"POST /v1/{name}" for name in ("checkpoints", "trash", "undelete", "prune", "versions")
 }
+KNOWN_RECORDS |= {"POST /v1/policies/preview", "POST /v1/policies/apply"}
 KNOWN_RECORDS |= {"PUT /v1/pins", "GET /v1/undelete", "GET /v1/imports", "POST /v1/imports"}
 KNOWN_RECORDS |= {"PATCH /v1/runs", "POST /v1/runs/rename", "POST /v1/undelete/runs"}
 CLIENTS_READS = ("GET /v1/registry", "GET /v1/undelete")
@@ -259,6 +260,7 @@ class Replies:
             self.ask("GET /v1/evaluations", ref=ref)
             self.run("show", ref)
             self.run("diff", "r@1", ref)
+        self.ask("GET /v1/children", ref="base")
         self.cli(self.registry, "token", "create", "old", "--project", "p")
         self.cli(self.registry, "token", "revoke", "old")
         for command in ("runs", "attachments", "du", "policy show", "trash", "audit", "token list"):
@@ -309,6 +311,7 @@ class Replies:
         client.pin("far@0")
         client.remove("far@1")
         client.prune("r", keep=tk.Keep(last=1), dry_run=True)
+        client.apply_policy("far", None, expected=client.preview_policy("far", None))
         client.set_policy("far", None)
         client.import_path("old", run="far-imported")
         self.ask("GET /v1/imports", target="imported")
@@ -381,7 +384,11 @@ class Replies:
         client = self._client()
         client.promote("r", "model")
         self.ask("GET /v1/versions", ref="models:/model/3")
+        for route in ("POST /v1/models/refresh", "GET /v1/models"):
+            self.ask(route)
         client.sync()
+        with self.registry.lease(self.registry.trash("r")[0].checkpoint):
+            self.run("gc", "--empty-trash")
         assert client.mlflow_uri
         start = {"run": "lent", "attempt": "a" * 20, "mlflow_run": ["sqlite:///other.db", "1"]}
         self.ask("POST /v1/runs", start, headers=bearer(self.server.token("train")))

@@ -33,11 +33,14 @@ def test_a_pack_is_rewritten_once_it_is_mostly_dead(any_registry):
     assert torch.equal(registry.load("a")["a"], tensors["a"])
 
 
-def test_a_lease_keeps_what_is_in_the_trash(registry):
+def test_a_lease_keeps_what_is_in_the_trash(registry, cli):
     first, _ = train(registry, "a", range(2))
     registry.remove(first)
     with registry.lease(first):
-        assert registry.gc(empty_trash=True).emptied == 0
+        assert (
+            "1 item stayed:\n  default/a@0: leased by" in cli(registry, "gc", "--empty-trash").err
+        )
+        assert registry.gc().stayed == []
         assert_whole(registry, first)
     assert registry.gc(empty_trash=True).emptied == 1
 
@@ -48,7 +51,11 @@ def test_what_was_registered_or_pinned_while_in_the_trash_comes_back(registry, m
     registry.prune("a", keep=tk.Keep(last=2, optimizer_last=1))
     registry.pin("a@1")
     models.versions = None
-    registry.gc(empty_trash=True)
+    stayed = registry.gc(empty_trash=True).stayed
+    assert {each.checkpoint.step: each.reasons for each in stayed} == {
+        0: ("MLflow did not answer whether it is registered",),
+        1: ("undeleted, since it is pinned",),
+    }
     assert [each.checkpoint.step for each in registry.trash()] == [0]
     models.versions = {saved[0].id: "registered as m/1"}
     assert registry.gc(empty_trash=True).emptied == 0

@@ -179,7 +179,7 @@ def test_what_is_registered_stays_and_so_does_all_while_there_is_no_answer(regis
     models.versions = {saved[0].id: "registered as m/1"}
     plan = registry.prune("a", keep=keep)
     assert (decided(plan.removed), plan.slimmed) == ([1], [])
-    assert registry.explain("a").kept[0].reasons == ("no policy", "registered as m/1")
+    assert registry.explain("a").kept[0].reasons[1].startswith("registered as m/1 (as of 20")
     models.versions = {}
     assert decided(registry.prune("a", keep=keep).removed) == [0]
 

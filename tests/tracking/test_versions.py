@@ -1,4 +1,7 @@
 import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -63,6 +66,56 @@ def test_a_version_made_by_mlflow_itself_is_found_until_it_is_deleted(local, sav
     assert local.service.resolve(local.uri, "models:/net/1") == (saved[0].id, None)
     local.client.delete_model_version("net", "1")
     assert local.registered(*saved) == {}
+
+
+def listed(registry):
+    return [(v.name, v.version, v.aliases, v.checkpoint.step) for v in registry.versions()]
+
+
+def test_the_catalog_follows_promotions_at_once_and_mlflows_own_changes_at_a_refresh(local, saved):
+    for checkpoint in saved:
+        local.service.promote(local.uri, checkpoint.id, "net", "prod", None, None, "nets:build")
+    promoted = local.registry.versions()
+    assert listed(local.registry) == [("net", 1, (), 0), ("net", 2, ("prod",), 1)]
+    local.service.refresh(local.uri)
+    for before, after in zip(promoted, local.registry.versions(), strict=True):
+        assert replace(before, confirmed=after.confirmed) == after
+        assert (after.model, before.confirmed < after.confirmed) == ("nets:build", True)
+
+    local.client.delete_model_version("net", "1")
+    local.client.set_registered_model_alias("net", "next", "2")
+    local.client.create_registered_model("ui")
+    local.client.create_model_version("ui", local.models()["r-step-1"].model_uri)
+    local.client.create_model_version("ui", "s3://bucket/another-teams")
+    local.service.refresh(local.uri)
+    assert listed(local.registry) == [("net", 2, ("next", "prod"), 1), ("ui", 1, (), 1)]
+
+
+def test_a_refresh_forgets_nothing_while_mlflow_cannot_tell(local, saved):
+    local.service.promote(local.uri, saved[0].id, "net", "prod")
+    before = local.registry.versions()
+    database = (local.folder / "mlflow.db").rename(local.folder / "away.db")
+    with pytest.raises(tk.UnavailableError, match="is missing"):
+        local.service.refresh(local.uri)
+    database.rename(local.folder / "mlflow.db")
+    local.client.delete_registered_model("net")
+    with closing(sqlite3.connect(local.folder / "mlflow.db")) as connection, connection:
+        connection.execute("DELETE FROM logged_models")  # As `mlflow gc` does.
+    local.service.refresh(local.uri)
+    assert local.registry.versions() == before
+
+
+def test_ls_dates_the_word_registered_and_drops_it_after_a_sync(local, saved, cli):
+    def reasons():
+        return cli(local.registry, "ls", "r", "--json").json[0]["reasons"]
+
+    local.service.promote(local.uri, saved[0].id, "net", None)
+    when = f"{local.registry.versions()[0].confirmed:%Y-%m-%d %H:%M} UTC"
+    local.client.delete_model_version("net", "1")
+    assert reasons() == ["no policy", f"registered in MLflow as net/1 (as of {when})"]
+    assert cli(local.registry, "init", "--mlflow", local.uri).code == 0
+    assert cli(local.registry, "sync").code == 0
+    assert reasons() == ["no policy"]
 
 
 def test_versions_are_found_beyond_the_first_page_and_after_it_was_read(local, saved, monkeypatch):

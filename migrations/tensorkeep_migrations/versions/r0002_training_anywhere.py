@@ -27,6 +27,8 @@ def upgrade() -> None:
     op.add_column("tk_marks", sa.Column("manifest", sa.LargeBinary(), nullable=True))
     op.add_column("tk_checkpoints", sa.Column("parents", sa.Text(), nullable=True))
     op.add_column("tk_checkpoints", _flag("plain"))
+    op.add_column("tk_checkpoints", sa.Column("versions", sa.Text(), nullable=True))
+    op.add_column("tk_checkpoints", sa.Column("confirmed", sa.Double(), nullable=True))
     _add_keys()
     _add_tombstones()
     _add_to_runs()

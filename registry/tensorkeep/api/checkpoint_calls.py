@@ -53,6 +53,20 @@ class CheckpointCalls(Calls):
         """
         return self._backend.checkpoints.get(ref_of(ref))
 
+    def children(self, ref: Ref) -> list[Checkpoint]:
+        """List what came from a checkpoint: those that have it among their `parents`.
+
+        Args:
+            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
+
+        Returns:
+            Those outside the trash, run by run, in the order of saving.
+
+        Raises:
+            NotFoundError: No checkpoint matches.
+        """
+        return self._backend.checkpoints.children(ref_of(ref))
+
     @detached
     def config(self, ref: Ref) -> Any:
         """Read the config that a checkpoint was saved under.
@@ -108,13 +122,32 @@ class CheckpointCalls(Calls):
         return reading(self._backend, ref_of(ref), lambda stored: summarize(stored, name))
 
     @detached
-    def diff(self, a: Ref, b: Ref, *, key: str | None = None) -> records.Diff:
+    def nonfinite(self, ref: Ref) -> dict[str, int]:
+        """Read a whole checkpoint, in bounded memory, and look for NaN and infinities.
+
+        Args:
+            ref: A reference such as `"detector@best"`, or a `Checkpoint`.
+
+        Returns:
+            How many there are in each tensor that has any, by its `name` as `tensors` lists it.
+
+        Raises:
+            NotFoundError: No checkpoint matches.
+            CorruptError: It is damaged.
+        """
+        from tensorkeep.weights.inspection import nonfinite
+
+        return reading(self._backend, ref_of(ref), nonfinite)
+
+    @detached
+    def diff(self, a: Ref, b: Ref, *, key: str | None = None, whole: bool = False) -> records.Diff:
         """Compare two checkpoints, which may be of different runs.
 
         Args:
             a: The first, as a reference or a `Checkpoint`.
             b: The second.
             key: The entry of the states that holds the weights, such as `"ema"`.
+            whole: Compare every tensor outside the optimizers, and not only one model's.
 
         Returns:
             How far each weight moved from `a` to `b`, and the config keys that differ.
@@ -123,11 +156,11 @@ class CheckpointCalls(Calls):
             NotFoundError: A reference matches no checkpoint, or `key` no entry.
             CorruptError: One of them is damaged.
         """
-        from tensorkeep.weights.inspection import diff
+        from tensorkeep.weights.difference import diff
 
         backend, refs = self._backend, (ref_of(a), ref_of(b))
         return reading(
-            backend, refs[0], lambda x: reading(backend, refs[1], lambda y: diff(x, y, key))
+            backend, refs[0], lambda x: reading(backend, refs[1], lambda y: diff(x, y, key, whole))
         )
 
     def attachments(self, target: str | RunInfo | Run | None = None) -> list[records.Attachment]:
@@ -236,8 +269,32 @@ class CheckpointCalls(Calls):
         ref, key = with_key(self._backend, ref_of(ref), None if key is None else str(key))
         return self._backend.checkpoints.promote(ref, name, alias, key=key, model=model)
 
+    def versions(
+        self, target: str | RunInfo | Run | None = None, *, refresh: bool = False
+    ) -> list[records.RegisteredVersion]:
+        """List the versions in MLflow's Model Registry that serve this registry's checkpoints.
+
+        This goes by what MLflow said last, at a `promote`, `sync` or pruning, and does not wait for
+        it.
+
+        Args:
+            target: A run, or `"project/"`. By default the whole registry.
+            refresh: Ask MLflow first.
+
+        Returns:
+            The versions, by name and then by number.
+
+        Raises:
+            NotFoundError: There is no such run.
+            InvalidInputError: With `refresh`, the registry has no mirror.
+            UnavailableError: With `refresh`, MLflow does not answer.
+        """
+        return self._listed(target, lambda each: self._backend.checkpoints.versions(each, refresh))
+
     def sync(self, *, forget: bool = False) -> records.SyncReport:
         """Send MLflow all that it has not heard yet. Runs do so by themselves while it is up.
+
+        This also refreshes what `versions` and `explain` say is registered.
 
         Args:
             forget: First give up what MLflow has lost, which then protects no checkpoint.

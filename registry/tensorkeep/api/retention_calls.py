@@ -12,7 +12,9 @@ from tensorkeep.refs import (
     parse_run,
     parse_target,
 )
+from tensorkeep.retention.planner import fingerprint
 from tensorkeep.retention.policy import Keep, check_keep, from_rules
+from tensorkeep.training.open_runs import await_saves
 
 if TYPE_CHECKING:
     from tensorkeep.api.run import Run
@@ -50,6 +52,63 @@ class RetentionCalls(Calls):
         """
         check_keep(keep)
         self._backend.retention.set_policy(parse_target(self._name(target)), keep)
+
+    def preview_policy(self, target: str | RunInfo | Run, keep: Keep | None) -> records.Plan:
+        """See what `apply_policy` would do now, and change nothing.
+
+        Args:
+            target: A run, or `"project/"`. A project's runs that have a policy of their own are
+                left out, and a warning of the plan names them.
+            keep: The policy, or None to clear it. A run then follows its project's.
+
+        Returns:
+            What would be kept, removed and slimmed, with the reasons and the bytes freed.
+
+        Raises:
+            NotFoundError: There is no such run or project.
+            InvalidInputError: The policy has `best_runs`, and the target is no project.
+        """
+        check_keep(keep)
+        await_saves(parsed := parse_target(self._name(target)))
+        return self._backend.retention.preview_policy(parsed, keep)
+
+    def apply_policy(
+        self,
+        target: str | RunInfo | Run,
+        keep: Keep | None,
+        *,
+        expected: records.Plan | None = None,
+    ) -> records.Plan:
+        """Store a policy and prune the target by it, in one transaction.
+
+        Args:
+            target: As for `preview_policy`.
+            keep: The policy, or None to clear it.
+            expected: What `preview_policy` returned, if only that may be done.
+
+        Returns:
+            What was kept, removed and slimmed. What went stays in the trash for 24 hours.
+
+        Raises:
+            PlanChangedError: It would not remove and slim exactly what was `expected`. Nothing was
+                changed.
+            NotFoundError: There is no such run or project.
+            InvalidInputError: The policy has `best_runs`, and the target is no project.
+
+        Example:
+            plan = registry.preview_policy("vision/", keep)
+            if input(f"Remove {len(plan.removed)}? ") == "yes":
+                registry.apply_policy("vision/", keep, expected=plan)
+        """
+        check_keep(keep)
+        if not isinstance(expected, records.Plan | None):
+            raise InvalidInputError(
+                f"`expected` is the Plan that `preview_policy` returned; got {expected!r:.80}."
+            )
+        await_saves(parsed := parse_target(self._name(target)))
+        return self._backend.retention.apply_policy(
+            parsed, keep, expected and fingerprint(expected)
+        )
 
     def explain(self, target: str | RunInfo | Run | None = None) -> records.Plan:
         """Say why each checkpoint is kept, and what the stored policies would remove.

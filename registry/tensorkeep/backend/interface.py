@@ -168,6 +168,12 @@ class Checkpoints(Protocol):
     def version(self, uri: str) -> tuple[str, str | None]:
         """Of a `models:/` name: its checkpoint's `ref`, and the key that it was promoted with."""
 
+    def versions(self, target: Target | None, refresh: bool) -> list[records.RegisteredVersion]:
+        """By what MLflow said last. With `refresh`, it is asked first."""
+
+    def children(self, ref: str) -> list[Checkpoint]:
+        """Those outside the trash that have it as a parent."""
+
 
 class Bytes(Protocol):
     """The contents of checkpoints and attachments, out of the store and into it."""
@@ -223,6 +229,12 @@ class Retention(Protocol):
 
     def set_policy(self, target: Target, keep: Keep | None) -> None:
         """This also turns retention on again after a rebuild."""
+
+    def preview_policy(self, target: Target, keep: Keep | None) -> records.Plan:
+        """What `apply_policy` would do now."""
+
+    def apply_policy(self, target: Target, keep: Keep | None, expected: str | None) -> records.Plan:
+        """Store it and prune by it; or do neither, unless the plan's fingerprint is `expected`."""
 
     def explain(self, target: Target | None) -> records.Plan:
         """The plan of the stored policies, by what MLflow said last."""

@@ -22,6 +22,8 @@ class Row(NamedTuple):
     has_optimizer: bool
     mirrored: int
     registered: str | None
+    confirmed: float | None
+    """When MLflow last confirmed `registered`."""
     file: str | None
     """The name of an attachment."""
 
@@ -32,7 +34,7 @@ _IS_CHECKPOINT = _c.file.is_(None)
 _ROWS = sa.select(
     *(_c.id, runs.c.project, runs.c.name, _c.step, _c.metrics, _c.size, _c.created, _c.pinned),
     *(_c.slimmed, _c.trashed, _c.parents, _c.optimizer_size, _c.run_id, _c.mirrored),
-    *(_c.registered, _c.file),
+    *(_c.registered, _c.confirmed, _c.file),
 ).join_from(checkpoints, runs)
 _NEWEST = (
     _ROWS.where(_c.run_id == sa.bindparam("run"), _IS_CHECKPOINT, ~_c.trashed)
@@ -72,6 +74,13 @@ def live(tx: Tx, target: Target | None, run_ids: Iterable[int] | None = None) ->
     """The checkpoints outside the trash, oldest first within each run."""
     query = _ROWS.where(within(target), _IS_CHECKPOINT, ~_c.trashed).order_by(_c.run_id, *_ORDER)
     return [_row(row) for row in tx.among(query, _c.run_id, run_ids)]
+
+
+def children(tx: Tx, checkpoint_id: str) -> list[Checkpoint]:
+    """The checkpoints outside the trash that have this one as a parent, in the order of `live`."""
+    names_it = sa.type_coerce(_c.parents, sa.Text).contains(f'@id:{checkpoint_id}"')
+    query = _ROWS.where(names_it, _IS_CHECKPOINT, ~_c.trashed).order_by(_c.run_id, *_ORDER)
+    return [_row(row).checkpoint for row in tx.rows(query)]
 
 
 def runs_holding_any(tx: Tx, target: Target) -> set[int]:

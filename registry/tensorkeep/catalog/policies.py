@@ -20,6 +20,13 @@ class StoredPolicy(NamedTuple):
     version: str
 
 
+class Draft(NamedTuple):
+    """A policy that is not stored yet. With None for `rules`, one that is not cleared yet."""
+
+    target: Target
+    rules: dict[str, Any] | None
+
+
 def put(tx: Tx, target: Target, rules: dict[str, Any] | None, *, copied: bool = False) -> None:
     """Store a policy, or clear it with None. Setting what is there already changes nothing."""
     theirs = policies.c.target == str(target)
@@ -51,10 +58,14 @@ def last_set(tx: Tx, target: Target) -> float | None:
     return time
 
 
-def every(tx: Tx, target: Target | None) -> dict[str, StoredPolicy]:
-    """The policies that bear on the target, by their own targets."""
+def every(tx: Tx, target: Target | None, draft: Draft | None = None) -> dict[str, StoredPolicy]:
+    """The policies that bear on the target, by their own targets, as if `draft` were stored."""
     query = sa.select(policies).where(audit.concerns(policies.c.target, target))
-    return {row.target: StoredPolicy(*row) for row in tx.rows(query.order_by(policies.c.target))}
+    found = {row.target: StoredPolicy(*row) for row in tx.rows(query.order_by(policies.c.target))}
+    if draft:
+        found.pop(name := str(draft.target), None)
+        found |= {name: StoredPolicy(name, draft.rules, "draft")} if draft.rules else {}
+    return found
 
 
 def of_run(found: Mapping[str, StoredPolicy], run: Target) -> StoredPolicy | None:
@@ -62,5 +73,5 @@ def of_run(found: Mapping[str, StoredPolicy], run: Target) -> StoredPolicy | Non
     return found.get(str(run)) or found.get(f"{run.project}/")
 
 
-def governing(tx: Tx, target: Target) -> StoredPolicy | None:
-    return of_run(every(tx, target), target)
+def governing(tx: Tx, target: Target, draft: Draft | None = None) -> StoredPolicy | None:
+    return of_run(every(tx, target, draft), target)

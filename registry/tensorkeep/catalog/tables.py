@@ -172,6 +172,9 @@ checkpoints = _table(
     _required("mirrored", sa.Integer),
     sa.Column("mlflow_model_id", sa.Text, index=True),
     sa.Column("registered", sa.Text),
+    # What else MLflow said of the versions that `registered` names, and when it confirmed them.
+    sa.Column("versions", Typed),
+    sa.Column("confirmed", sa.Double),
     sa.Column("parents", Typed),
     _required("plain", sa.Boolean, server_default=sa.false()),
     sa.Index("ix_tk_checkpoints_order", "run_id", "rank"),

@@ -125,7 +125,7 @@ def _change_row(change: TensorChange) -> list[output.Cell]:
     figures = (change.distance, change.relative, change.largest)
     return [
         change.name,
-        change.change,
+        change.change + (f", {change.nonfinite:,} not finite" if change.nonfinite else ""),
         " → ".join(shapes),
         *(None if figure is None else f"{figure:.3g}" for figure in figures),
     ]
@@ -137,19 +137,25 @@ def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A reference.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     key: Annotated[str | None, typer.Option(help="The entry that holds the weights.")] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Compare every tensor outside the optimizers.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show how the weights and the config differ between two checkpoints."""
-    found = output.registry(context).diff(a, b, key=key)
+    found = output.registry(context).diff(a, b, key=key, whole=whole)
     if as_json:
         output.print_json(found)
         return
     moved = [change for change in found.tensors if change.change != "same"]
     total = output.count(len(found.tensors), "tensor")
     say(f"{found.a} → {found.b}: {len(moved):,} of {total} differ", "bold")
-    if moved:
+    if shown := [change for change in found.tensors if change.change != "same" or change.nonfinite]:
         columns = ["TENSOR", "CHANGE", "SHAPE", ">DISTANCE", ">RELATIVE", ">LARGEST"]
-        output.table(columns, map(_change_row, moved))
+        output.table(columns, map(_change_row, sorted(shown, key=lambda each: not each.nonfinite)))
+    if found.left_out:
+        more = "" if whole else "; --whole compares all but an optimizer's"
+        say(f"Not compared: {output.count(found.left_out, 'other tensor')}{more}.", "dim")
     if found.config:
         say()
         rows = ([name, repr(old), repr(new)] for name, (old, new) in found.config.items())

@@ -94,6 +94,10 @@ def gc(
         f"Freed {format_size(report.bytes_freed)}: {count(report.emptied, 'item')} left the trash, "
         f"{count(report.repacked, 'pack')} rewritten, {count(report.dead_jobs, 'dead job')} closed."
     )
+    if report.stayed:
+        lines = [f"\n  {each.checkpoint}: {'; '.join(each.reasons)}" for each in report.stayed]
+        more = "\n  and more; --json lists all" if lines[20:] else ""
+        output.warn(f"{count(len(lines), 'item')} stayed:{''.join(lines[:20])}{more}")
     if report.unknown:
         listed = "".join(f"\n  {name}" for name in report.unknown[:20])
         more = "\n  and more; --json lists all" if len(report.unknown) > 20 else ""

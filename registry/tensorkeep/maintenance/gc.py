@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from tensorkeep.catalog import (
     audit,
@@ -22,37 +23,46 @@ from tensorkeep.catalog.database import Tx
 from tensorkeep.maintenance import debris, folding
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.repack import repack
-from tensorkeep.records import GcReport
+from tensorkeep.records import Decision, GcReport
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
 from tensorkeep.store import layout, tombstones
 
 _SETTLING_SECONDS = 0.1
+_JUST_MIRRORED = "MLflow heard of it just now, and must be asked again"
 
 
 def _mostly_dead(pack: PackUse) -> bool:
     return pack.dead > pack.live or pack.bad_index
 
 
+class _Freed(NamedTuple):
+    items: int
+    packs: list[PackUse]
+    """Those that are left partly dead."""
+    stayed: list[Decision]
+
+
 def _free(
     repo: Repository, due: Sequence[trash.TrashRow], ask: Ask, *, by_hand: bool = False
-) -> tuple[int, list[PackUse]]:
-    """Empty these from the trash. Returns how many went, and the packs left partly dead.
+) -> _Freed:
+    """Empty these from the trash.
 
     One that has been pinned or registered since its removal is undeleted instead, with its run.
     """
     if not due:
-        return 0, []
+        return _Freed(0, [], [])
     protection = Protection(ask)
     protection.consult(entry.row for entry in due)
     removals = {(entry.row.checkpoint.id, entry.item.part, entry.item.removed) for entry in due}
 
-    def change(tx: Tx) -> tuple[int, list[PackUse]]:
+    def change(tx: Tx) -> _Freed:
         protection.look(tx)
         if not by_hand:
             trash.redate(tx)
         going: dict[str, set[str]] = {"checkpoint": set(), "optimizer": set()}
-        revived = set()
+        revived: set[str] = set()
+        held: dict[str, list[str]] = {}
         for row, item, _ in trash.entries(tx, None, of={key[0] for key in removals}):
             checkpoint_id, registered = row.checkpoint.id, protection.registered(row)
             if (checkpoint_id, item.part, item.removed) not in removals or checkpoint_id in revived:
@@ -61,16 +71,22 @@ def _free(
                 protection.remember(tx, [row])
                 why = protection.reasons(row)[0]
                 if (run := runs.by_id(tx, row.run_id)).removed is not None:
-                    revived |= run_trash.take_back(tx, run, why)
+                    revived |= (along := run_trash.take_back(tx, run, why))
+                    held |= {each: ["undeleted with its run"] for each in along}
                 trash.take_back(tx, row, why)
                 revived.add(checkpoint_id)
+                held[checkpoint_id] = [f"undeleted, since it is {why}"]
             elif protection.allows(row):
                 going[item.part].add(checkpoint_id)
+            else:
+                held[checkpoint_id] = protection.reasons(row) or [_JUST_MIRRORED]
         going["checkpoint"] -= revived
         released = trash.shed(tx, going["optimizer"] - going["checkpoint"])
         released |= trash.free(tx, going["checkpoint"])
         touched = blobs.condemn_empty(tx, blobs.drop_unreachable(tx, released))
-        return len(going["checkpoint"]) + len(going["optimizer"]), touched
+        rows = checkpoints.by_ids(tx, held)
+        stayed = [Decision(rows[each].checkpoint, tuple(why)) for each, why in held.items()]
+        return _Freed(len(going["checkpoint"]) + len(going["optimizer"]), touched, stayed)
 
     return repo.changed(change)
 
@@ -124,7 +140,7 @@ def after_routine(repo: Repository, run: Target, ask: Ask) -> None:
     due, stalled, loose = repo.query(look)
     if stalled:
         debris.clear(repo)
-    packs = _free(repo, due, ask)[1]
+    packs = _free(repo, due, ask).packs
     _free_runs(repo, expired=True)
     rewrite(repo, filter(_mostly_dead, packs))
     if len(loose) >= folding.ROUTINE:
@@ -136,7 +152,7 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
     closed, freed = debris.close_the_dead(repo)
     freed += debris.delete(repo, debris.files_of(repo, repo.query(jobs.dead)))
     due = repo.query(lambda tx: trash.entries(tx, None, expired=not empty_trash))
-    emptied, _ = _free(repo, due, ask, by_hand=empty_trash)
+    emptied, _, stayed = _free(repo, due, ask, by_hand=empty_trash)
     freed_runs = _free_runs(repo, expired=not empty_trash)
 
     def drop_the_rest(tx: Tx) -> list[PackUse]:
@@ -160,7 +176,7 @@ def gc(repo: Repository, ask: Ask, *, empty_trash: bool = False) -> GcReport:
         freed -= sum(tombstones.lists(repo.store).values())
     _settle_runs(repo)
     counts = emptied, repacked, len(closed)
-    return GcReport(max(freed + rewritten, 0), *counts, _unknown(repo, listed), freed_runs)
+    return GcReport(max(freed + rewritten, 0), *counts, _unknown(repo, listed), freed_runs, stayed)
 
 
 def _settle_runs(repo: Repository) -> None:

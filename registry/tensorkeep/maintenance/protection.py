@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from tensorkeep.catalog import checkpoints, evaluations, holds
 from tensorkeep.catalog.checkpoints import Row
 from tensorkeep.catalog.database import Tx
+from tensorkeep.records import moment
 
 Ask = Callable[[Collection[str]], dict[str, str] | None]
 """Asks MLflow which of these checkpoints are registered, and as what. None if it did not answer.
@@ -34,7 +35,7 @@ class Protection:
     """
 
     def __init__(self, ask: Ask | None, at_source: Collection[str] = ()) -> None:
-        """Without `ask`, it goes by the last answers that the catalog has stored.
+        """Without `ask`, it goes by the last answers that the catalog has stored, and dates them.
 
         `at_source` has the ids of the checkpoints that the source of a copy still holds.
         """
@@ -73,7 +74,10 @@ class Protection:
     def _said(self, row: Row) -> str | None:
         if self._answered(row):
             return self._answers[row.checkpoint.id][1]
-        return row.registered if self._ask is None else None
+        if self._ask or not row.registered:
+            return None
+        when = row.confirmed and f"{moment(row.confirmed):%Y-%m-%d %H:%M} UTC"
+        return f"{row.registered} (as of {when or 'an earlier release'})"
 
     def reasons(self, row: Row) -> list[str]:
         found = ["pinned"] if row.checkpoint.pinned else []
@@ -87,7 +91,8 @@ class Protection:
     def remember(self, tx: Tx, rows: Iterable[Row]) -> None:
         """Store the answers in the catalog, for listings, which do not wait for MLflow."""
         for row in self.news(rows):
-            checkpoints.update(tx, [row.checkpoint.id], registered=self.registered(row))
+            said = self.registered(row)
+            checkpoints.update(tx, [row.checkpoint.id], registered=said, confirmed=tx.now)
 
     def news(self, rows: Iterable[Row]) -> list[Row]:
         """The rows for which MLflow's sure answer differs from the one in the catalog."""

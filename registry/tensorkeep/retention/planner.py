@@ -1,5 +1,6 @@
 """From a policy and the facts about some runs to the fate of each checkpoint."""
 
+import hashlib
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -73,6 +74,14 @@ def plan(runs: Sequence[RunFacts], keep: Keep, now: datetime, ledger: Ledger | N
         if checkpoint.id in fates.slimmed:
             result.slimmed.append(Decision(checkpoint, (fates.slimmed[checkpoint.id],)))
     return result
+
+
+def fingerprint(plan: Plan) -> str:
+    """Equal for two plans that remove and slim the same things."""
+    changes = [f"remove {each.checkpoint.id}" for each in plan.removed]
+    changes += [f"slim {each.checkpoint.id}" for each in plan.slimmed]
+    changes += [f"remove {each.attachment.id}" for each in plan.attachments]
+    return hashlib.sha256("\n".join(sorted(changes)).encode()).hexdigest()
 
 
 def _apply_rules(run: RunFacts, keep: Keep, now: datetime, fates: _Fates) -> None:

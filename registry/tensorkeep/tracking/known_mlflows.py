@@ -14,8 +14,10 @@ from itertools import filterfalse
 from mlflow import MlflowClient
 from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 
-from tensorkeep.catalog import outbox
+from tensorkeep.catalog import outbox, versions
+from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.outbox import MlflowCheckpoint, MlflowRun
+from tensorkeep.catalog.versions import Details
 from tensorkeep.errors import ConflictError, TensorkeepError, UnavailableError
 from tensorkeep.repository.repository import Repository
 from tensorkeep.tracking import databricks, names, registration, sqlite_uris
@@ -81,6 +83,55 @@ class KnownMlflows:
                 found[checkpoint_id] = answer
         return found
 
+    def refresh(self) -> None:
+        """Bring up to date what the catalog says of model versions.
+
+        Where MLflow cannot tell, that stays as it is, with its date. A failure is raised last.
+        """
+        main, failures = self._main_uri, []
+        ids = self._repo.query(versions.registered_ids)
+        runs = self._repo.query(outbox.mlflow_runs).values()
+        if missing_file(main):
+            self._check_unused(main)
+        trackers = {main, *(uri for run in runs for uri in (run.uri, *run.earlier) if uri)}
+        apart = {self._usable_registry(main), *(uri for run in runs for uri in run.registries)}
+        pairs = [(uri, None) for uri in trackers] + [(main, uri) for uri in filter(None, apart)]
+        for uri, registry in pairs:
+            try:
+                with _naming_failures(registry or uri):
+                    if not (missing_file(uri) or missing_file(registry or uri)):
+                        ids |= self._index(uri, registry).checkpoint_ids()
+            except TensorkeepError as error:
+                failures.append(error)
+        groups = defaultdict(list)
+        for each, noted in self._repo.query(lambda tx: outbox.mlflow_checkpoints(tx, ids)).items():
+            if noted.mirrored:
+                groups[noted.run.elsewhere].append(each)
+        for group in groups.values():
+            try:
+                self._confirm(group)
+            except TensorkeepError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _confirm(self, checkpoint_ids: list[str]) -> None:
+        sure = {}
+        for each, noted, status, absent in self._assess(checkpoint_ids):
+            if status.versions:
+                self.note_registry(noted.run_id, noted.run.uri or self._main_uri)
+            if status.versions or not status.answer(absent):
+                hidden = {key: Details() for key in status.hidden}
+                sure[each] = noted.mirrored, status.versions | hidden
+
+        def change(tx: Tx) -> None:
+            for each, noted in outbox.mlflow_checkpoints(tx, sure).items():
+                mirrored, found = sure[each]
+                if noted.mirrored == mirrored:  # Else it may have been promoted since the answer.
+                    versions.confirm(tx, each, found)
+
+        self._repo.changed(change)
+
     def _resolve_in(self, registry: str | None, reference: str) -> Resolved:
         main = self._main_uri
         if missing := next(filter(missing_file, (main, registry or main)), None):
@@ -143,7 +194,7 @@ class KnownMlflows:
         self, checkpoint_id: str, noted: MlflowCheckpoint, status: Registration
     ) -> None:
         """Drop the checkpoint's lost versions and logged model, unless its row has changed."""
-        model_id, reason = noted.model_id, registration.reason([*status.versions, *status.hidden])
+        model_id, reason = noted.model_id, versions.reason([*status.versions, *status.hidden])
         if status.model is Refusal.MISSING or (model_id and self._is_deleted(noted, model_id)):
             model_id = None
         if (model_id, reason) != (noted.model_id, noted.registered):
@@ -180,7 +231,7 @@ class KnownMlflows:
         for run, notes in groups.items():
             tracker = run.uri or self._main_uri
             missing = next(filter(None, map(missing_file, [tracker, *sorted(run.elsewhere)])), None)
-            found = dict.fromkeys(notes, Registration(None, [], [], []))
+            found = dict.fromkeys(notes, Registration(None, {}, [], []))
             if not missing:
                 # The main MLflow's database does not exist until something is sent there.
                 trackers = [*filterfalse(missing_file, {self._main_uri, tracker, *run.earlier})]

@@ -86,7 +86,7 @@ class Mirror:
             log.warning("%s Nothing is lost: `tensorkeep sync` sends what is left.", error)
 
     def sync(self, *, forget: bool = False) -> SyncReport:
-        """Send the whole backlog. With `forget`, first release what MLflow has lost for good."""
+        """Send the backlog, and `refresh`. With `forget`, first release what MLflow has lost."""
         main_uri = self.settings.uri
         if main_uri is None:
             if forget and self.settings.known_uri is None:
@@ -99,7 +99,16 @@ class Mirror:
                 ", ".join(given_up),
             )
         sent = self._call(main_uri, "sync")
+        try:
+            self.refresh()
+        except TensorkeepError as error:
+            self._warn(f"{error} What is listed as registered may be out of date.")
         return SyncReport(sent, self.backlog())
+
+    def refresh(self) -> None:
+        """Have the catalog note which versions MLflow has now, and their aliases."""
+        self._repo.open()
+        self._call(self.settings.known_uri or self._refuse("ask for model versions"), "refresh")
 
     def backlog(self) -> int:
         return self._repo.query(outbox.size) if self.settings.uri else 0

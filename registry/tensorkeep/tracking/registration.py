@@ -6,7 +6,6 @@ MLflow reports each version that it was known to have as gone.
 """
 
 import json
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,26 +15,15 @@ from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 
 from tensorkeep.catalog.database import batches
 from tensorkeep.catalog.outbox import MlflowCheckpoint
+from tensorkeep.catalog.versions import Details, VersionKey, reason, remembered
 from tensorkeep.maintenance.protection import no_answer
 from tensorkeep.tracking import uris
 from tensorkeep.tracking.mlflow_client import Refusal, all_pages, logged_model, or_refusal
-from tensorkeep.tracking.versions import Presence, VersionIndex, VersionKey
+from tensorkeep.tracking.versions import Absence, VersionIndex
 
 IF_GONE = "if it is gone for good, run `tensorkeep sync --forget`"
-_REGISTERED = "registered in MLflow as "
 
 Tags = Mapping[str, str]
-
-
-def reason(versions: Iterable[VersionKey]) -> str | None:
-    """Why a checkpoint with these versions stays. The catalog stores this text."""
-    listed = ", ".join(f"{name}/{version}" for name, version in dict.fromkeys(versions))
-    return _REGISTERED + listed if listed else None
-
-
-def remembered(text: str | None) -> list[VersionKey]:
-    """The versions that a `reason` names. No model's name holds a slash."""
-    return re.findall(r"([^/]+)/(\d+)(?:, |$)", (text or "").removeprefix(_REGISTERED))
 
 
 def recorded(tags: Tags) -> list[VersionKey]:
@@ -51,7 +39,7 @@ class Registration(NamedTuple):
 
     model: Tags | Refusal | None
     """The tags of its logged model; None if it never had one."""
-    versions: list[VersionKey]
+    versions: dict[VersionKey, Details]
     hidden: list[VersionKey]
     lost: list[VersionKey]
     """Known versions that are missing, with no sign that this is the MLflow that had them."""
@@ -102,19 +90,21 @@ def assess(
         # A logged model that is still there proves that its database was not replaced. That says
         # nothing of other Model Registries, which the first release did not note.
         vouched = bool(own) and not noted.run.elsewhere and (embedded or uris.NOTED_TAG in own)
-        status = Registration(model, [key for keys in listed for key in keys.get(each, ())], [], [])
+        status = Registration(model, {}, [], [])
+        for versions in listed:
+            status.versions.update(versions.get(each, {}))
         for key in dict.fromkeys([*known, *recorded(own)]):
             if key in status.versions:
                 continue
             states = {registry: registry.state(key, each) for registry in registries}
             # `promote` never uses a caller's MLflow, so a model there may only share the name.
             deleted = any(
-                state is Presence.DELETED and (registry not in callers or key in recorded(own))
+                state is Absence.DELETED and (registry not in callers or key in recorded(own))
                 for registry, state in states.items()
             )
-            if Presence.THERE in states.values():
-                status.versions.append(key)
-            elif Presence.HIDDEN in states.values():
+            if there := [state for state in states.values() if isinstance(state, Details)]:
+                status.versions[key] = there[0]
+            elif Absence.HIDDEN in states.values():
                 status.hidden.append(key)
             elif key in known and not vouched and not deleted:
                 status.lost.append(key)

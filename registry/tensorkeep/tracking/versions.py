@@ -10,6 +10,7 @@ from enum import Enum, auto
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
+from tensorkeep.catalog.versions import Details, VersionKey
 from tensorkeep.errors import InvalidInputError, NotFoundError
 from tensorkeep.tracking import uris
 from tensorkeep.tracking.mlflow_client import (
@@ -28,16 +29,13 @@ _PAGE = 200
 _OVERLAP_MILLISECONDS = 300_000
 _RELIST_SECONDS = 600
 
-VersionKey = tuple[str, str]
-"""A model's name, and a version's number."""
 Resolved = tuple[str, str | None]
 """The id of a checkpoint, and the key that its version was promoted with."""
 
 
-class Presence(Enum):
-    """What a Model Registry says of a version that once pointed at a checkpoint."""
+class Absence(Enum):
+    """Why a Model Registry does not show a version that once pointed at a checkpoint."""
 
-    THERE = auto()
     HIDDEN = auto()
     DELETED = auto()
     """The registered model exists, but this version of it does not."""
@@ -62,33 +60,41 @@ class VersionIndex:
 
     def registered(
         self, checkpoint_ids: Collection[str], models: Mapping[str, str]
-    ) -> dict[str, list[VersionKey]]:
+    ) -> dict[str, dict[VersionKey, Details]]:
         """The versions of each checkpoint. `models` has their logged models, where known."""
         asked = set(checkpoint_ids)
-        found: dict[str, list[VersionKey]] = {}
+        found: dict[str, dict[VersionKey, Details]] = {}
         with self._lock:
             self._owners |= {model_id: owner for owner, model_id in models.items()}
             self._refresh()
             for key, target in sorted(self._targets.items()):
                 if (owner := self._owner(target)) and owner in asked:
-                    if self.state(key, owner) is Presence.THERE:
-                        found.setdefault(owner, []).append(key)
+                    if isinstance(state := self.state(key, owner), Details):
+                        found.setdefault(owner, {})[key] = state
                     else:
                         del self._targets[key]
         return found
 
-    def state(self, key: VersionKey, checkpoint_id: str) -> Presence:
+    def checkpoint_ids(self) -> set[str]:
+        """What its versions point at, or did: checkpoints of any registry."""
+        with self._lock:
+            self._refresh()
+            return set(filter(None, map(self._owner, self._targets.values())))
+
+    def state(self, key: VersionKey, checkpoint_id: str) -> Details | Absence:
         version = or_refusal(self._client.get_model_version, *key)
         if version is Refusal.MISSING:
             model = if_exists(self._client.get_registered_model, key[0])
-            return Presence.DELETED if model else Presence.UNKNOWN
+            return Absence.DELETED if model else Absence.UNKNOWN
         # A server blanks the source of a version whose run the account may not see.
         if version is Refusal.FORBIDDEN or not version.source:
-            return Presence.HIDDEN
+            return Absence.HIDDEN
         target = self._target(version)
-        return (
-            Presence.THERE if target and self._owner(target) == checkpoint_id else Presence.UNKNOWN
-        )
+        if not target or self._owner(target) != checkpoint_id:
+            return Absence.UNKNOWN
+        pointer = uris.pointer(self._source(version))
+        chosen = (pointer.key, pointer.model) if pointer else (None, None)
+        return Details(tuple(sorted(version.aliases)), *chosen, version.creation_timestamp / 1000)
 
     def resolve(self, reference: str, owner_of_model: Callable[[str], str | None]) -> Resolved:
         """What a `models:/` reference to a version or model id names."""

@@ -11,12 +11,12 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from tensorkeep.catalog import checkpoints, outbox, runs
+from tensorkeep.catalog import checkpoints, outbox, runs, versions
 from tensorkeep.catalog.runs import GoneError
 from tensorkeep.errors import NotFoundError, TensorkeepError, UnavailableError
 from tensorkeep.repository import locks
 from tensorkeep.repository.repository import Repository
-from tensorkeep.tracking import names, registration, run_tags, uris
+from tensorkeep.tracking import names, run_tags, uris
 from tensorkeep.tracking.known_mlflows import KnownMlflows
 from tensorkeep.tracking.mlflow_client import usable_model
 from tensorkeep.tracking.run_sender import RunSender
@@ -81,6 +81,9 @@ class WorkerService:
     def registered(self, _: str, checkpoint_ids: list[str]) -> dict[str, str]:
         return self._mlflows.registered(checkpoint_ids)
 
+    def refresh(self, _: str) -> None:
+        self._mlflows.refresh()
+
     def forget(self, _: str) -> list[str]:
         return self._mlflows.forget()
 
@@ -132,10 +135,13 @@ class WorkerService:
         version = made.version
         with self._repo.change() as tx:
             now = checkpoints.by_id(tx, checkpoint_id) or row
-            known = [*registration.remembered(now.registered), (name, str(version))]
-            outbox.mark_mirrored(tx, checkpoint_id, registered=registration.reason(known))
+            known = [*versions.remembered(now.registered), (name, str(version))]
+            outbox.mark_mirrored(tx, checkpoint_id, registered=versions.reason(known))
         if alias:
             client.set_registered_model_alias(name, alias, version)
+        aliases = (alias,) if alias else ()
+        details = versions.Details(aliases, key, builder, made.creation_timestamp / 1000)
+        self._repo.changed(lambda tx: versions.describe(tx, checkpoint_id, known[-1], details))
         return int(version)
 
     def release_locks(self) -> None:

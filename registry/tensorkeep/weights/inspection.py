@@ -1,17 +1,17 @@
 """Looking at stored tensors with NumPy alone, in bounded memory."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkeep.configs import flatten_config, redacted
 from tensorkeep.errors import InvalidInputError, MismatchError, NotFoundError
 from tensorkeep.installed import needed_for
-from tensorkeep.records import Diff, TensorChange, TensorInfo, TensorSummary
+from tensorkeep.records import TensorInfo, TensorSummary
 from tensorkeep.weights import entries
 from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
@@ -30,10 +30,13 @@ def _dtype(name: str) -> Any:
         raise InvalidInputError(f"Values of dtype {name} cannot be shown as numbers.") from None
 
 
-def _values(stored: StoredCheckpoint, index: int) -> Iterator[NDArray[np.float64]]:
+def _part_dtype(name: str) -> Any:
+    return _dtype(f"float{int(name[7:]) // 2}" if name.startswith("complex") else name)
+
+
+def values_of(stored: StoredCheckpoint, index: int) -> Iterator[NDArray[np.float64]]:
     """A tensor's values, in chunks. A complex one gives its real and imaginary parts in turn."""
-    name = stored.manifest.tensors[index].dtype
-    dtype = _dtype(f"float{int(name[7:]) // 2}" if name.startswith("complex") else name)
+    dtype = _part_dtype(stored.manifest.tensors[index].dtype)
     for window in stored.whole(index):
         values = np.frombuffer(window, dtype)
         for start in range(0, len(values), _STRIDE):
@@ -42,11 +45,32 @@ def _values(stored: StoredCheckpoint, index: int) -> Iterator[NDArray[np.float64
             yield converted
 
 
-def _model_weights(
-    stored: StoredCheckpoint, key: str | None, *, quiet: bool = False
-) -> dict[str, tuple[str, int]]:
-    """For each of the model's weights, by its path: its normalized name and tensor index."""
-    entry = entries.find_weights(stored.manifest.tree, key, stored.checkpoint, quiet=quiet)
+def count_nonfinite(stored: StoredCheckpoint, indices: Iterable[int]) -> dict[int, int]:
+    """By index, how many values are NaN or infinite. A dtype that NumPy lacks is left out."""
+    tensors, counts, floats = stored.manifest.tensors, {}, []
+    for index in dict.fromkeys(indices):
+        with suppress(InvalidInputError):
+            if tensors[index].size and re.search("float|complex", tensors[index].dtype):
+                floats.append((index, _part_dtype(tensors[index].dtype)))
+            counts[index] = 0
+    # One stream for all, since a read for each small tensor is slow over a network. With the widest
+    # first, no value straddles two windows.
+    floats.sort(key=lambda pair: -pair[1].itemsize)
+    windows = stored.stream((index, 0, tensors[index].size) for index, _ in floats)
+    window = memoryview(b"")
+    for index, dtype in floats:
+        left = tensors[index].size
+        while left:
+            window = window or next(windows)
+            part, window = window[:left], window[left:]
+            with np.errstate(invalid="ignore"):
+                counts[index] += int(np.count_nonzero(~np.isfinite(np.frombuffer(part, dtype))))
+            left -= len(part)
+    return counts
+
+
+def weights_of(entry: entries.Entry) -> dict[str, tuple[str, int]]:
+    """For each weight of a state dict, by its path: its normalized name and tensor index."""
     items = entry.items
     return {
         entries.path_text((*entry.where, saved, *inner)): (".".join((name, *inner)), node["index"])
@@ -57,25 +81,49 @@ def _model_weights(
     }
 
 
-def _tensors_by_path(stored: StoredCheckpoint) -> dict[str, int]:
+def main_entry(stored: StoredCheckpoint) -> entries.Entry | None:
+    """The model's state dict, if one stands out."""
+    with suppress(MismatchError):
+        return entries.find_weights(stored.manifest.tree, None, stored.checkpoint, quiet=True)
+    return None
+
+
+def all_entries(stored: StoredCheckpoint) -> list[entries.Entry]:
+    """Every state dict outside the optimizers, with the model's first."""
+    main, found = main_entry(stored), entries.state_dicts(stored.manifest.tree)
+    return [main, *(each for each in found if each.where != main.where)] if main else found
+
+
+def tensors_by_path(stored: StoredCheckpoint, *, optimizers: bool = True) -> dict[str, int]:
     """The index of each tensor by its path, without those that slimming has removed."""
-    nodes = entries.walk(stored.manifest.tree, optimizers=not stored.checkpoint.slimmed)
+    optimizers &= not stored.checkpoint.slimmed
+    nodes = entries.walk(stored.manifest.tree, optimizers=optimizers)
     return {entries.path_text(at): node["index"] for at, node in nodes if entries.is_tensor(node)}
 
 
 def list_tensors(stored: StoredCheckpoint) -> list[TensorInfo]:
-    normalized = {}
-    with suppress(MismatchError):  # Then no tensor has a normalized name.
-        normalized = {
-            path: name for path, (name, _) in _model_weights(stored, None, quiet=True).items()
-        }
+    served = weights_of(main) if (main := main_entry(stored)) else {}
+    normalized = {path: name for path, (name, _) in served.items()}
+    keys = {
+        path: entries.path_text(entry.where)
+        for entry in all_entries(stored)
+        if entry.where
+        for path in weights_of(entry)
+    }
     tensors = (
-        (path, stored.manifest.tensors[index]) for path, index in _tensors_by_path(stored).items()
+        (path, stored.manifest.tensors[index]) for path, index in tensors_by_path(stored).items()
     )
     return [
-        TensorInfo(path, normalized.get(path), t.dtype, tuple(t.shape), t.size)
+        TensorInfo(path, normalized.get(path), t.dtype, tuple(t.shape), t.size, keys.get(path))
         for path, t in tensors
     ]
+
+
+def nonfinite(stored: StoredCheckpoint) -> dict[str, int]:
+    """By path, how many values are NaN or infinite in each tensor that has any."""
+    paths = tensors_by_path(stored)
+    counts = count_nonfinite(stored, paths.values())
+    return {path: counts[index] for path, index in paths.items() if counts.get(index)}
 
 
 def summarize(stored: StoredCheckpoint, name: str) -> TensorSummary:
@@ -85,10 +133,10 @@ def summarize(stored: StoredCheckpoint, name: str) -> TensorSummary:
         raise NotFoundError(
             f"{stored.checkpoint} has no tensor {name!r}; `tensorkeep show` lists all."
         )
-    index = _tensors_by_path(stored)[path]
+    index = tensors_by_path(stored)[path]
     nan = infinite = count = 0
     total, low, high = 0.0, math.inf, -math.inf
-    for values in _values(stored, index):
+    for values in values_of(stored, index):
         finite = values[np.isfinite(values)]
         nan += int(np.isnan(values).sum())
         infinite += int(np.isinf(values).sum())
@@ -99,50 +147,9 @@ def summarize(stored: StoredCheckpoint, name: str) -> TensorSummary:
     shares = np.linspace(0, 1, _BINS + 1) if low < high else np.array([0.0, 1.0])
     edges = np.maximum.accumulate(np.minimum(low * (1 - shares) + high * shares, high))
     mean, squares, counts = total / count, 0.0, np.zeros(len(edges) - 1, np.int64)
-    for values in _values(stored, index):
+    for values in values_of(stored, index):
         finite = values[np.isfinite(values)]
         squares += float(np.square(finite - mean).sum())
         counts += np.histogram(finite, edges)[0]
     std = math.sqrt(squares / count)
     return TensorSummary(nan, infinite, low, high, mean, std, edges.tolist(), counts.tolist())
-
-
-def diff(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None) -> Diff:
-    """Compare the weights by normalized name, or all tensors by path if no model stands out."""
-    try:
-        before, after = (dict(_model_weights(side, key).values()) for side in (a, b))
-    except MismatchError:
-        before, after = _tensors_by_path(a), _tensors_by_path(b)
-    tensors = [_change(name, a, before.get(name), b, after.get(name)) for name in before | after]
-    old, new = (flatten_config(redacted(side.manifest.label.config)) for side in (a, b))
-    config = {
-        name: (old.get(name), new.get(name))
-        for name in old | new
-        if (name in old) != (name in new) or repr(old[name]) != repr(new[name])
-    }
-    return Diff(a.checkpoint, b.checkpoint, tensors, config)
-
-
-def _change(
-    name: str, a: StoredCheckpoint, left: int | None, b: StoredCheckpoint, right: int | None
-) -> TensorChange:
-    old = None if left is None else a.manifest.tensors[left]
-    new = None if right is None else b.manifest.tensors[right]
-    before, after = old and tuple(old.shape), new and tuple(new.shape)
-    if left is None or old is None:
-        return TensorChange(name, "added", None, after)
-    if right is None or new is None:
-        return TensorChange(name, "removed", before, None)
-    if before != after or old.dtype.startswith("complex") != new.dtype.startswith("complex"):
-        return TensorChange(name, "reshaped", before, after)
-    moved = norm = largest = 0.0
-    if a.places(left) != b.places(right) or old.dtype != new.dtype:
-        with np.errstate(all="ignore"):
-            for x, y in zip(_values(a, left), _values(b, right), strict=True):
-                step = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(y - x))
-                moved, norm = moved + float(step @ step), norm + float(x @ x)
-                largest = float(step.max(initial=largest))
-    if largest == 0 and old.dtype == new.dtype:
-        return TensorChange(name, "same", before, after, 0.0, 0.0, 0.0)
-    relative = math.sqrt(moved / norm) if norm else None
-    return TensorChange(name, "changed", before, after, math.sqrt(moved), relative, largest)

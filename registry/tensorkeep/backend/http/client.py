@@ -22,6 +22,10 @@ def _by_id(server: Connection, ref: str, route: str = "checkpoint") -> dict[str,
     return {"ref": server.get(route, Checkpoint, ref=ref).ref}
 
 
+def _policy(target: Target, keep: Keep | None) -> dict[str, Any]:
+    return {"target": str(target), "keep": wire.encode(keep and keep.to_dict(), Any)}
+
+
 class HttpCheckpoints(HttpTopic):
     def find(self, run: Target) -> list[Checkpoint]:
         return self.server.get("checkpoints", list[Checkpoint], run=run)
@@ -76,6 +80,14 @@ class HttpCheckpoints(HttpTopic):
             return self.get(uri).ref, None
         return found.ref, found.key
 
+    def versions(self, target: Target | None, refresh: bool) -> list[records.RegisteredVersion]:
+        method, route = ("POST", "models/refresh") if refresh else ("GET", "models")
+        query = {"target": target}
+        return self.server.ask(method, route, list[records.RegisteredVersion], query=query)
+
+    def children(self, ref: str) -> list[Checkpoint]:
+        return self.server.get("children", list[Checkpoint], ref=ref)
+
 
 class HttpHolds(HttpTopic):
     def lease(self, hold: str, ref: str, holder: str) -> Checkpoint:
@@ -107,8 +119,14 @@ class HttpRetention(HttpTopic):
         return self.server.get("policies", dict[str, dict[str, Any]], target=target)
 
     def set_policy(self, target: Target, keep: Keep | None) -> None:
-        body = {"target": str(target), "keep": wire.encode(keep and keep.to_dict(), Any)}
-        self.server.tell("PUT", "policies", body=body)
+        self.server.tell("PUT", "policies", body=_policy(target, keep))
+
+    def preview_policy(self, target: Target, keep: Keep | None) -> records.Plan:
+        return self.server.ask("POST", "policies/preview", records.Plan, body=_policy(target, keep))
+
+    def apply_policy(self, target: Target, keep: Keep | None, expected: str | None) -> records.Plan:
+        body = _policy(target, keep) | {"expected": expected}
+        return self.server.ask("POST", "policies/apply", records.Plan, body=body)
 
     def explain(self, target: Target | None) -> records.Plan:
         return self.server.get("plan", records.Plan, target=target)

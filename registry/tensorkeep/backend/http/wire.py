@@ -38,6 +38,7 @@ _TYPED = "$typed"
 STATUS: dict[type[errors.TensorkeepError], int] = {
     errors.InvalidInputError: 400,
     errors.NotFoundError: 404,
+    errors.PlanChangedError: 409,
     errors.ConflictError: 409,
     errors.MismatchError: 409,
     errors.CorruptError: 500,

@@ -10,11 +10,11 @@ from tensorkeep.backend.local.holds import LocalHolds
 from tensorkeep.backend.local.references import of_version, resolve
 from tensorkeep.backend.local.topic import Topic
 from tensorkeep.backend.reads import damaged
-from tensorkeep.catalog import checkpoints, evaluations, runs
+from tensorkeep.catalog import checkpoints, evaluations, runs, versions
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import CorruptError
 from tensorkeep.maintenance.removal import current, outside_trash
-from tensorkeep.records import Attachment, Checkpoint, Evaluation, ModelVersion
+from tensorkeep.records import Attachment, Checkpoint, Evaluation, ModelVersion, RegisteredVersion
 from tensorkeep.refs import Target
 
 
@@ -82,6 +82,15 @@ class LocalCheckpoints(Topic):
 
     def version(self, uri: str) -> tuple[str, str | None]:
         return of_version(self.repo, self.mirror, uri)
+
+    def versions(self, target: Target | None, refresh: bool) -> list[RegisteredVersion]:
+        if refresh:
+            self.mirror.refresh()
+        return self._within(target, lambda tx: versions.find(tx, target), with_trash=True)
+
+    def children(self, ref: str) -> list[Checkpoint]:
+        reference = self._parse(ref)
+        return self.repo.query(lambda tx: checkpoints.children(tx, resolve(tx, reference).id))
 
     def _check_choice(self, checkpoint: Checkpoint, key: str | None, model: str | None) -> None:
         from tensorkeep.tracking import model_folder

@@ -8,6 +8,7 @@ from tensorkeep.catalog import audit, checkpoints, listing, marks, policies, run
 from tensorkeep.catalog.database import Tx
 from tensorkeep.errors import NotFoundError
 from tensorkeep.maintenance import removal
+from tensorkeep.maintenance.prune import drafts
 from tensorkeep.maintenance.prune.apply import explain, prune
 from tensorkeep.records import Checkpoint, Event, Plan, RunInfo, Trashed, TrashedRun
 from tensorkeep.refs import Target
@@ -20,16 +21,15 @@ class LocalRetention(Topic):
         return {name: stored.rules for name, stored in found.items()}
 
     def set_policy(self, target: Target, keep: Keep | None) -> None:
-        def change(tx: Tx) -> None:
-            if target.run:
-                runs.get(tx, target)
-            policies.put(tx, target, keep.to_dict() if keep else None)
-            if keep and runs.set_retention(tx, target, True):
-                audit.add(tx, "policy", target, "retention turned on")
-
         check_fits(keep, target)
         self.repo.open(create=target.run is None)
-        self.repo.changed(change)
+        self.repo.changed(lambda tx: drafts.store(tx, target, keep))
+
+    def preview_policy(self, target: Target, keep: Keep | None) -> Plan:
+        return drafts.preview(self.repo, target, keep, self.mirror.registered)
+
+    def apply_policy(self, target: Target, keep: Keep | None, expected: str | None) -> Plan:
+        return drafts.apply(self.repo, target, keep, expected, self.mirror.registered)
 
     def explain(self, target: Target | None) -> Plan:
         return explain(self.repo, target, None, None)

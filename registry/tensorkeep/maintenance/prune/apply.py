@@ -1,8 +1,9 @@
 """Applying policies. A plan is advice: the transaction that trashes plans again."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 
 from tensorkeep.catalog import policies, runs, space, trash
 from tensorkeep.catalog.database import Tx
@@ -22,22 +23,18 @@ _LATE = "left for the next pruning"
 _ROUTINE_ROUNDS = 3
 
 
-def _leaving(plan: Plan) -> list[str]:
+def leaving(plan: Plan) -> list[str]:
     return [each.checkpoint.id for each in (*plan.removed, *plan.slimmed)]
 
 
-def _advise(
-    repo: Repository,
-    target: Target | None,
-    keep: Keep | None,
-    protection: Protection,
-    among: Collection[int] | None = None,
+def advise(
+    repo: Repository, find: Callable[[Tx], list[RunGroup]], protection: Protection
 ) -> list[tuple[RunGroup, Plan]]:
     """Plan outside the gate, and ask MLflow about all that the plans would remove or slim."""
 
     def look(tx: Tx) -> list[RunGroup]:
         protection.look(tx)
-        return find_groups(tx, target, keep, among)
+        return find(tx)
 
     groups = repo.query(look)
     rows = {checkpoint_id: row for group in groups for checkpoint_id, row in group.rows.items()}
@@ -45,11 +42,11 @@ def _advise(
     while True:
         # A new protection can make `max_bytes` choose others, which must be asked about in turn.
         plans = [group.plan(protection) for group in groups]
-        if not protection.consult(rows[each] for plan in plans for each in _leaving(plan)):
+        if not protection.consult(rows[each] for plan in plans for each in leaving(plan)):
             return list(zip(groups, plans, strict=True))
 
 
-def _joined(plans: Iterable[Plan], target: Target | None) -> Plan:
+def joined(plans: Iterable[Plan], target: Target | None) -> Plan:
     """The plans as one, without the decisions about runs other than the target."""
 
     def within(decisions: list[Decision]) -> list[Decision]:
@@ -66,13 +63,13 @@ def _joined(plans: Iterable[Plan], target: Target | None) -> Plan:
     return whole
 
 
-def _with_bytes(repo: Repository, plan: Plan) -> Plan:
-    leaving = [each.checkpoint for each in (*plan.removed, *plan.slimmed)]
-    if not (leaving or plan.attachments):
+def with_bytes(repo: Repository, plan: Plan) -> Plan:
+    going = [each.checkpoint for each in (*plan.removed, *plan.slimmed)]
+    if not (going or plan.attachments):
         return plan
     weights = {each.checkpoint.id for each in plan.removed}
     weights |= {each.attachment.id for each in plan.attachments}
-    optimizers = {each.id for each in leaving if not each.slimmed}
+    optimizers = {each.id for each in going if not each.slimmed}
     return replace(plan, bytes_freed=repo.query(lambda tx: space.freed_by(tx, weights, optimizers)))
 
 
@@ -80,10 +77,11 @@ def _with_bytes(repo: Repository, plan: Plan) -> Plan:
 def explain(repo: Repository, target: Target | None, keep: Keep | None, ask: Ask | None) -> Plan:
     """What `prune` would do. Without `ask`, it goes by MLflow's last stored answers."""
     check_fits(keep, target)
-    plan = _joined((plan for _, plan in _advise(repo, target, keep, Protection(ask))), target)
-    leaving = {each.checkpoint.id for each in plan.removed}
-    plan.attachments.extend(attachments.explain(repo, target, keep, leaving))
-    return _with_bytes(repo, plan)
+    advised = advise(repo, partial(find_groups, target=target, keep=keep), Protection(ask))
+    plan = joined((plan for _, plan in advised), target)
+    removed = {each.checkpoint.id for each in plan.removed}
+    plan.attachments.extend(attachments.explain(repo, target, keep, removed))
+    return with_bytes(repo, plan)
 
 
 def prune(
@@ -96,14 +94,13 @@ def prune(
     """Move what the policies do not keep to the trash, for its full time."""
     check_fits(keep, target)
     protection = Protection(ask)
-    advised = _advise(repo, target, keep, protection, among)
+    advised = advise(repo, partial(find_groups, target=target, keep=keep, among=among), protection)
     plans = (
-        _apply(repo, group, _joined([advice], target), keep, protection)
-        for group, advice in advised
+        _apply(repo, group, joined([advice], target), keep, protection) for group, advice in advised
     )
-    plan = _joined(plans, target)
+    plan = joined(plans, target)
     plan.attachments.extend(attachments.prune(repo, target, keep, protection))
-    return _with_bytes(repo, plan)
+    return with_bytes(repo, plan)
 
 
 def routine(repo: Repository, run_id: int, ask: Ask, at_source: Collection[str] = ()) -> list[str]:
@@ -114,9 +111,9 @@ def routine(repo: Repository, run_id: int, ask: Ask, at_source: Collection[str] 
         # be no later save to prune after.
         for _ in range(_ROUTINE_ROUNDS):
             protection = Protection(ask, at_source)
-            advised = _advise(repo, run.target, None, protection)
+            advised = advise(repo, partial(find_groups, target=run.target), protection)
             plans = (_apply(repo, *each, None, protection, run.target) for each in advised)
-            done = _joined(plans, None)
+            done = joined(plans, None)
             warnings += done.warnings
             if not any(_LATE in each.reasons for each in done.kept):
                 break
@@ -153,7 +150,7 @@ def _apply(
     routine: Target | None = None,
 ) -> Plan:
     """Carry out a group's plan in the gate. `routine` is the run whose save led to this."""
-    advised = set(_leaving(advice))
+    advised = set(leaving(advice))
     unstamped = group.keep and any(run.pruned_under != group.version for run, _ in group.members)
     if not (advised or protection.news(group.rows.values()) or (unstamped and keep is None)):
         return advice
@@ -164,7 +161,7 @@ def _apply(
             find_groups(tx, group.scope, keep, group.among) if _is_there(tx, group.scope) else []
         )
         groups = [each for each in found if each.scope == group.scope]
-        return _joined([_trash(tx, each, advised, protection, routine) for each in groups], None)
+        return joined([carry_out(tx, each, advised, protection, routine) for each in groups], None)
 
     return repo.changed(change)
 
@@ -174,7 +171,7 @@ def _is_there(tx: Tx, scope: Target) -> bool:
     return bool(runs.find(tx, scope))
 
 
-def _trash(
+def carry_out(
     tx: Tx, group: RunGroup, advised: set[str], protection: Protection, routine: Target | None
 ) -> Plan:
     """Plan again, and trash what was also `advised` before and is certainly unprotected."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 
 from tensorkeep.catalog import checkpoints, evaluations, holds, policies, runs, space, standings
 from tensorkeep.catalog.checkpoints import Row
@@ -85,16 +86,28 @@ def outranked(tx: Tx, project: Target, keep: Keep) -> dict[int, str]:
     return best_runs.outranked(found, holding, keep.best_runs or 0)
 
 
+def retention_is_on(run: RunRow, draft: policies.Draft | None) -> bool:
+    """A rebuild turns it off, and storing a policy turns it on again."""
+    return run.retention or bool(draft and draft.rules)
+
+
 def find_groups(
-    tx: Tx, target: Target | None, keep: Keep | None = None, among: Collection[int] | None = None
+    tx: Tx,
+    target: Target | None,
+    keep: Keep | None = None,
+    among: Collection[int] | None = None,
+    draft: policies.Draft | None = None,
 ) -> list[RunGroup]:
-    """The groups that cover the target, or those `among` its runs. A run's may be its project."""
+    """The groups that cover the target, or those `among` its runs. A run's may be its project.
+
+    `keep` stands in for every stored policy, and the target's `draft` only for the target's own.
+    """
     one_run = bool(target and target.run)
     if target and target.run:
         runs.get(tx, target)
-        stored = None if keep else policies.governing(tx, target)
+        stored = None if keep else policies.governing(tx, target, draft)
         if stored and stored.target.endswith("/") and "max_bytes" in stored.rules:
-            whole = find_groups(tx, Target(target.project))
+            whole = find_groups(tx, Target(target.project), draft=draft)
             return [g for g in whole if any(run.target == target for run, _ in g.members)]
     elif target:
         runs.check_project(tx, target.project)
@@ -102,14 +115,15 @@ def find_groups(
     rows = defaultdict(list)
     for row in checkpoints.live(tx, target, among):
         rows[row.run_id].append(row)
-    every = policies.every(tx, target)
+    every = policies.every(tx, target, draft)
+    parsed = cache(lambda name: from_rules(every[name].rules))
     groups: dict[Target, RunGroup] = {}
     exempt = defaultdict(list)
     for run in runs.find(tx, target):
         if run.id not in rows:
             continue
         stored = None if keep else policies.of_run(every, run.target)
-        policy = from_rules(stored.rules) if stored and run.retention else keep
+        policy = parsed(stored.target) if stored and retention_is_on(run, draft) else keep
         shared = stored.target.endswith("/") if stored else not one_run
         if not shared:
             exempt[Target(run.project)].append(run.name)
@@ -125,7 +139,7 @@ def find_groups(
             if ranks and not one_run and (doubted := runs.in_doubt(tx, scope)):
                 groups[scope].warnings.append(
                     f"best_runs takes nothing from the runs of {scope} that a rebuild recovered, "
-                    f"since they may be waiting to resume: {_some([r.name for r in doubted])}. "
+                    f"since they may be waiting to resume: {some([r.name for r in doubted])}. "
                     "Resume them, or remove them with `tensorkeep rm --run`."
                 )
         groups[scope].members.append((run, rows[run.id]))
@@ -134,10 +148,10 @@ def find_groups(
             first = next(g for g in groups.values() if g.scope.project == project.project)
             first.warnings.append(
                 f"best_runs takes nothing from the runs of {project} that have a policy of their "
-                f"own: {_some(names)}. `tensorkeep policy clear RUN` has one follow the project's."
+                f"own: {some(names)}. `tensorkeep policy clear RUN` has one follow the project's."
             )
     return list(groups.values())
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (" and others" if names[5:] else "")

@@ -83,6 +83,28 @@ def evaluations(caller: Caller, ref: Ref) -> list[records.Evaluation]:
     return caller.backend.checkpoints.evaluations(caller.ref(ref))
 
 
+@router.get("/children")
+@as_json
+def children(caller: Caller, ref: Ref) -> list[records.Checkpoint]:
+    """The checkpoints that were restored or averaged from one, as far as the token reaches."""
+    found = caller.backend.checkpoints.children(caller.ref(ref))
+    return [each for each in found if caller.token.project in (None, each.project)]
+
+
+@router.get("/models")
+@as_json
+def models(caller: Caller, target: Within = None) -> list[records.RegisteredVersion]:
+    """The versions in MLflow's Model Registry, as it last described them."""
+    return caller.backend.checkpoints.versions(caller.target(target), refresh=False)
+
+
+@router.post("/models/refresh")
+@as_json
+def refresh_models(caller: Caller, target: Within = None) -> list[records.RegisteredVersion]:
+    """The same, after asking MLflow again."""
+    return caller.backend.checkpoints.versions(caller.target(target), refresh=True)
+
+
 @router.get("/policies")
 @as_json
 def policies(caller: Caller, target: Within = None) -> dict[str, dict[str, Any]]:

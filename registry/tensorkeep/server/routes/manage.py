@@ -42,6 +42,15 @@ class Policy(Body):
     keep: dict[str, Any] | None = Field(description="The rules; null clears the policy.")
 
 
+class ConfirmedPolicy(Policy):
+    expected: str | None = Field(
+        None,
+        description="The SHA-256, in hex, of the previewed changes: `remove ID` for each "
+        "checkpoint or attachment that goes and `slim ID` for each that is slimmed, sorted and "
+        "joined by newlines.",
+    )
+
+
 class Pruning(Body):
     target: str | None = None
     keep: dict[str, Any] | None = Field(None, description="Rules in place of the stored ones.")
@@ -63,6 +72,22 @@ def set_policy(caller: Trainer, body: Policy) -> None:
     if target.run is None:
         caller.check("manage")
     caller.backend.retention.set_policy(target, _keep(body.keep))
+
+
+@router.post("/policies/preview")
+@as_json
+def preview_policy(caller: Caller, body: Policy) -> records.Plan:
+    """What applying a policy, or clearing one, would do. Any token may ask."""
+    target = caller.own(parse_target(body.target))
+    return caller.backend.retention.preview_policy(target, _keep(body.keep))
+
+
+@router.post("/policies/apply")
+@as_json
+def apply_policy(caller: Manager, body: ConfirmedPolicy) -> records.Plan:
+    """Store a policy and prune by it. If that is not the `expected` plan: 409, and no change."""
+    target = caller.own(parse_target(body.target))
+    return caller.backend.retention.apply_policy(target, _keep(body.keep), body.expected)
 
 
 @router.post("/prune")
