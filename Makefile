@@ -5,9 +5,9 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
-# More workers than CI has cores, since many tests wait for a server or a timeout. Files go in
-# their own order: by its count of tests, a file of one long test would come last, and run alone.
-PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(TESTS)
+# More workers than CI has cores, since many tests wait for a server or a timeout. The groups
+# and their order are those of tests/scheduling.py.
+PYTEST := -m pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(TESTS)
 OLDEST := .tools/oldest
 OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
 THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors
@@ -52,7 +52,7 @@ lint: install
 	$(BIN)/lint-imports
 
 stress: install
-	TENSORKEEP_STRESS=20 $(BIN)/pytest tests/faults --capture no --timeout 0
+	TENSORKEEP_STRESS=20 $(BIN)/pytest tests/faults tests/test_wheel.py --capture no --timeout 0
 
 bench: install
 	$(PIP) --editable '.[bench]'

@@ -28,20 +28,20 @@ def with_what_it_requires(name, extras=()):
 
 
 class Environment:
-    """It is lent this environment's torch. pip fetches the rest, at the versions in use here."""
+    """It is lent the packages in `lent` from here. pip fetches the rest, at the versions here."""
 
-    def __init__(self, folder, project, *pip_options):
+    def __init__(self, folder, project, lent):
         run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=project)
         (self.wheel,) = folder.glob("*.whl")
         run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
         self.bin = folder / "venv" / "bin"
         (self.packages,) = folder.glob("venv/lib/python*.*/site-packages")
-        for name in with_what_it_requires("torch"):
+        for name in lent:
             self._lend(metadata.distribution(name))
         pins = folder / "constraints.txt"
         pins.write_text("".join(f"{d.name}=={d.version}\n" for d in metadata.distributions()))
         pip = sys.executable, "-m", "pip", "--python", self.bin / "python", "--retries", "1"
-        install = [*pip, "install", *pip_options, "--constraint", pins, self.wheel]
+        install = [*pip, "install", "--compile", "--constraint", pins, self.wheel]
         done = subprocess.run(install, capture_output=True, text=True)
         if done.returncode and "after connection broken" in done.stderr:
             missing("pip cannot reach its package index")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tests.environments import ROOT, Environment, run
+from tests.environments import ROOT, Environment, run, with_what_it_requires
 from tests.server.serving import Server
 from tests.support import Finished
 
@@ -23,7 +23,9 @@ from tests.support import Finished
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("skinny"), ROOT / "skinny", "--compile")
+    return Environment(
+        tmp_path_factory.mktemp("skinny"), ROOT / "skinny", with_what_it_requires("torch")
+    )
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 
 import tensorkeep as tk
 from tests.dashboard.browser import chromium, dashboard
-from tests.environments import ROOT, Environment, run
+from tests.environments import ROOT, Environment, run, with_what_it_requires
+from tests.faults.processes import STRESS
 from tests.states import saved
 
 pytestmark = pytest.mark.timeout(600)
@@ -17,12 +18,12 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("wheel"), ROOT, "--no-compile").bin
+    """With what it says that it needs, and no more. Only a long round fetches all that anew."""
+    lent = with_what_it_requires("torch" if STRESS > 1 else "tensorkeep") - {"tensorkeep"}
+    return Environment(tmp_path_factory.mktemp("wheel"), ROOT, lent).bin
 
 
-def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
-    installed, tmp_path, monkeypatch
-):
+def test_the_demo_works_and_shows_in_mlflow_and_the_dashboard(installed, tmp_path, monkeypatch):
     from mlflow import MlflowClient
     from playwright.sync_api import expect
 
@@ -33,7 +34,8 @@ def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
     run("tensorkeep", "--url", "registry", "init")
     # The worst of its project, so a `best_runs` there would take its checkpoint.
     saved(tk.Registry("registry", mlflow=False), {}, "digits/mine", metrics={"val_loss": 9.0})
-    for version in (1, 2):
+    rounds = (1, 2) if STRESS > 1 else (1,)
+    for version in rounds:
         printed = run("tensorkeep", "--url", "registry", "demo")
         compared = re.findall(r"^(?:best single|average of).* ([\d.]+) +([\d.]+)%$", printed, re.M)
         assert [float(accuracy) > 95 for _, accuracy in compared] == [True, True]
@@ -46,10 +48,10 @@ def test_the_demo_works_twice_and_shows_in_mlflow_and_the_dashboard(
         assert printed.endswith(f"tensorkeep --url {tmp_path}/registry ui\n")
 
     runs = json.loads(run("tensorkeep", "--url", "registry", "runs", "--json"))
-    assert [each["status"] for each in runs] == ["finished"] * 13
+    assert [each["status"] for each in runs] == ["finished"] * (1 + 6 * len(rounds))
     assert registry.get("digits/mine")
     client = MlflowClient(registry.mlflow_uri)
-    for project in ("digits_1", "digits_2"):
+    for project in (f"digits_{version}" for version in rounds):
         sweep = registry.runs(project, where="tags.stage=sweep", sort="val_loss:min")
         assert [each.checkpoints > 0 for each in sweep] == [True, True, False, False]
         last = registry.checkpoints(sweep[0])[-3:]

@@ -140,15 +140,15 @@ EVERY_STEP = [
     ("server", "resume", "sigterm", 0, 1),
 ]
 A_SHARE = [
-    *itertools.product(["sqlite"], OPERATIONS, ["client"], [0], [3]),
-    *itertools.product(["postgres"], OPERATIONS, ["client"], [1], [6]),
-    *itertools.product(["s3"], ["save", "repack"], ["client"], [2], [4]),
-    ("server", "resume", "client", 9, 11),
-    ("server", "resume", "server", 8, 13),
+    *itertools.product(["sqlite"], OPERATIONS, ["client"], [0], [4]),
+    *itertools.product(["postgres"], OPERATIONS, ["client"], [1], [9]),
+    *itertools.product(["s3"], ["save", "repack"], ["client"], [2], [6]),
+    ("server", "resume", "client", 9, 19),
+    ("server", "resume", "server", 8, 23),
     ("server", "resume", "sigterm", 20, 80),
-    ("shared", "resume", "client", 14, 13),
-    ("two-servers", "resume", "server", 10, 20),
-    ("s3-server", "resume", "server", 17, 20),
+    ("shared", "resume", "client", 14, 23),
+    ("two-servers", "resume", "server", 10, 31),
+    ("s3-server", "resume", "server", 17, 31),
 ]
 
 
