@@ -10,9 +10,10 @@ from tensorkeep_dashboard.components.display import guarded
 from tensorkeep_dashboard.components.records import show_first_steps
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.theme import asset, styles
-from tensorkeep_dashboard.views import models, run, runs
+from tensorkeep_dashboard.views import models, run
 from tensorkeep_dashboard.views.checkpoint import page as checkpoint
 from tensorkeep_dashboard.views.predictions import page as predictions
+from tensorkeep_dashboard.views.runs import page as runs
 from tensorkeep_dashboard.views.samples import page as samples
 from tensorkeep_dashboard.views.storage import page as storage
 
@@ -26,7 +27,7 @@ def _with_runs(render: Callable[[Context, list[tk.RunInfo]], None], context: Con
 
 
 _VIEWS: tuple[tuple[str, str, Callable[[Context], None]], ...] = (
-    ("Runs", "format_list_bulleted", partial(_with_runs, runs.render)),
+    ("Runs", "format_list_bulleted", runs.render),
     ("Run", "monitoring", partial(_with_runs, run.render)),
     ("Checkpoint", "deployed_code", partial(_with_runs, checkpoint.render)),
     ("Models", "rocket_launch", partial(_with_runs, models.render)),

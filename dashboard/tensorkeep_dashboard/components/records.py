@@ -1,5 +1,6 @@
 """Shows runs and checkpoints in the same way in every view."""
 
+import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -105,11 +106,30 @@ def when(time: datetime) -> Html:
     return tag("span.muted", words.ago(time), title=words.moment(time))
 
 
+def labels(runs: Sequence[tk.RunInfo]) -> list[str]:
+    """Their names, with their projects unless they have the same."""
+    mixed = len({run.project for run in runs}) > 1
+    return [run.ref if mixed else run.name for run in runs]
+
+
+def comparable(value: object) -> float | str:
+    """A config value in a form in which 1 equals 1.0 and NaN itself, but True is not 1."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(repr(comparable(item)) for item in value)}]"
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+    return value if type(value) is int and abs(value) < 1e300 else str(value)
+
+
 def differences(configs: Sequence[Mapping[Any, Any]]) -> list[list[str]]:
     """A row for each key on which the configs disagree: the key, then each one's value."""
-    flat = [
-        {key: repr(value) for key, value in tk.flatten_config(config).items()} for config in configs
+    flat = [tk.flatten_config(config) for config in configs]
+
+    def kinds(key: str) -> set[object]:
+        return {key in c and (isinstance(c[key], str), comparable(c[key])) for c in flat}
+
+    return [
+        [words.clipped(key), *(words.clipped(repr(c[key])) if key in c else "–" for c in flat)]
+        for key in dict.fromkeys(key for config in flat for key in config)
+        if len(kinds(key)) > 1
     ]
-    keys = dict.fromkeys(key for config in flat for key in config)
-    rows = ([key, *(config.get(key, "–") for config in flat)] for key in keys)
-    return [[*map(words.clipped, row)] for row in rows if len(set(row[1:])) > 1]
