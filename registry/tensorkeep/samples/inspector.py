@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,10 +16,12 @@ from numpy.typing import NDArray
 from tensorkeep.errors import InvalidInputError, NotFoundError, TensorkeepError
 from tensorkeep.records import record
 from tensorkeep.samples.conversion import plain_array, type_name
+from tensorkeep.samples.named_fields import field_names, layout_with
 from tensorkeep.samples.sample_layout import Layout, find_layout
 from tensorkeep.samples.slices import Index, spans, spread_blocks, why_too_costly
 from tensorkeep.samples.statistics import Statistics, summarize
 from tensorkeep.samples.storage import check_filters, check_sources, filters
+from tensorkeep.samples.surroundings import Surroundings, datasets_near, sets_in, surroundings
 from tensorkeep.samples.walk import Tree, as_corrupt, join, link_target, member_names, path_parts
 
 _EXACT_STATISTICS = 2**23
@@ -74,11 +78,15 @@ class Sample:
         fields: For each field, the `Node` of its dataset and the sample's index into that.
             `Inspector.read(node.path, index)` gives the values.
         attributes: The HDF5 attributes of its own group or dataset; empty among parallel arrays.
+        related: In the same form as `fields`, what `Samples` does not read but lines up with the
+            sample: its row of an array in another group, `/labels/7` for `/images/7`, or `label_7`
+            for `image_7`.
     """
 
     name: str
     fields: Mapping[str, tuple[Node, tuple[int, ...]]]
     attributes: Mapping[str, Any]
+    related: Mapping[str, tuple[Node, tuple[int, ...]]] = field(default_factory=dict)
 
 
 class Inspector:
@@ -114,7 +122,8 @@ class Inspector:
     ) -> None:
         self._path = file = Path(path).expanduser().absolute()
         self._tree = Tree(file, [file.resolve().parent] if allowed is None else allowed)
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._surroundings: dict[tuple[str, ...], Surroundings] = {}
 
     @property
     def path(self) -> Path:
@@ -248,11 +257,12 @@ class Inspector:
             values = np.concatenate([_read(dataset, block).ravel() for block in blocks])
             return summarize(values, _fill(dataset), partial=True)
 
-    def sample_count(self, group: str = "/") -> int:
+    def sample_count(self, group: str = "/", *, fields: Iterable[str] | None = None) -> int:
         """Count the samples in a group.
 
         Args:
             group: The path of the group that holds them.
+            fields: The names of the only fields to take, as for `Samples`.
 
         Returns:
             How many `Samples` finds there.
@@ -261,14 +271,17 @@ class Inspector:
             NotFoundError: There is no such group.
             InvalidInputError: It holds no samples, or several sets of them.
         """
-        return self._layout(group).length
+        return self._layout(group, _named(fields)).length
 
-    def sample(self, index: int, group: str = "/") -> Sample:
+    def sample(
+        self, index: int, group: str = "/", *, fields: Iterable[str] | None = None
+    ) -> Sample:
         """Describe one sample, without reading its values.
 
         Args:
             index: Its position in `Samples`, from 0.
             group: The path of the group that holds the samples.
+            fields: The names of the only fields to take, as for `Samples`.
 
         Returns:
             Its name and attributes, and where each of its fields lies.
@@ -277,22 +290,102 @@ class Inspector:
             NotFoundError: There is no such group or sample.
             InvalidInputError: The group holds no samples, or several sets of them.
         """
-        layout = self._layout(group)
+        names = _named(fields)
+        layout = self._layout(group, names)
         if not 0 <= index < layout.length:
             raise NotFoundError(f"No sample {index}: {group} holds {layout.length:,}.")
         name = layout.name(index)
-        fields = layout.fields(self._tree, index)
+        places = layout.fields(self._tree, index)
+        related = {} if names else self._around(group, names).fields(self._tree, index)
         own = None if layout.parallel else self.node(join(layout.group, name))
         return Sample(
             name,
-            {key: (self.node(path), place) for key, (path, place) in fields.items()},
+            {key: (self.node(path), place) for key, (path, place) in places.items()},
             self.attributes(own.path) if own and own.kind != "link" else {},
+            {key: (self.node(path), place) for key, (path, place) in related.items()},
         )
 
-    def _layout(self, group: str) -> Layout:
-        if group not in self._layouts:
-            self._layouts[group] = find_layout(self._tree, group)
-        return self._layouts[group]
+    def left_out(self, group: str = "/", *, fields: Iterable[str] | None = None) -> list[str]:
+        """List what lies beside the samples and is part of none, not even as `Sample.related`.
+
+        Args:
+            group: The path of the group that holds the samples.
+            fields: The names of the only fields to take, as for `Samples`.
+
+        Returns:
+            The paths, such as that of an array of another length.
+
+        Raises:
+            NotFoundError: There is no such group.
+            InvalidInputError: It holds no samples, or several sets of them.
+        """
+        around = self._around(group, names := _named(fields))
+        return [*around.left_out, *(around.arrays.values() if names else ())]
+
+    def sample_sets(self, group: str = "/") -> list[str]:
+        """List the sets of samples that a group holds side by side.
+
+        Args:
+            group: Its path in the file.
+
+        Returns:
+            Paths to give as `group`: of splits such as `/train` and `/val`, or of a few numbered
+            series such as `/images` and `/labels`. Empty unless there are several.
+
+        Raises:
+            NotFoundError: There is no such group.
+        """
+        with as_corrupt(group):
+            return sets_in(self._tree, "/" + "/".join(path_parts(group)))
+
+    def locate(self, path: str) -> tuple[str, int] | None:
+        """Find the sample that a group or dataset is, or is part of.
+
+        Args:
+            path: The member's path in the file, such as `"/val/case_17/image"`.
+
+        Returns:
+            The `group` and `index` to give to `sample`. None if it belongs to no one sample.
+        """
+        parts = path_parts(path)
+        for depth, name in enumerate(parts):
+            group = "/" + "/".join(parts[:depth])
+            with suppress(InvalidInputError, NotFoundError, ValueError):
+                layout = self._layout(group, ())
+                if layout.group == group and not layout.parallel and not self.sample_sets(group):
+                    return group, layout.members.index(name)
+        return None
+
+    def near(self, path: str, *, limit: int = 100) -> list[Node]:
+        """List the datasets that may describe the same thing as one, such as an image's masks.
+
+        Args:
+            path: The dataset's path in the file.
+            limit: The most to return.
+
+        Returns:
+            Those in its group and then in the groups around it, but not in other samples or splits.
+
+        Raises:
+            NotFoundError: Nothing is at `path`.
+        """
+        self._tree.find(path)
+        with as_corrupt(path):
+            paths = datasets_near(self._tree, "/" + "/".join(path_parts(path)))
+            return [self.node(other) for other in islice(paths, limit)]
+
+    def _layout(self, group: str, fields: Sequence[str]) -> Layout:
+        if (key := (group, *fields)) not in self._layouts:
+            tree = self._tree
+            found = layout_with(tree, group, fields) if fields else find_layout(tree, group)
+            self._layouts[key] = found
+        return self._layouts[key]
+
+    def _around(self, group: str, fields: Sequence[str]) -> Surroundings:
+        if (key := (group, *fields)) not in self._surroundings:
+            with as_corrupt(group):
+                self._surroundings[key] = surroundings(self._tree, self._layout(group, fields))
+        return self._surroundings[key]
 
     def _dataset(self, path: str) -> h5py.Dataset:
         dataset = self._tree.find(path)
@@ -301,6 +394,10 @@ class Inspector:
         check_sources(self._tree, dataset)
         check_filters(dataset)
         return dataset
+
+
+def _named(fields: Iterable[str] | None) -> list[str]:
+    return [] if fields is None else field_names(fields)
 
 
 def _read(dataset: h5py.Dataset, index: Index) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """The layout of a file whose fields the user has named."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import h5py
@@ -18,6 +18,18 @@ from tensorkeep.samples.sample_layout import (
 )
 from tensorkeep.samples.storage import check_sources
 from tensorkeep.samples.walk import Tree, as_corrupt, join, path_parts
+
+
+def field_names(fields: Iterable[str]) -> list[str]:
+    names = (
+        list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
+    )
+    if not names or not all(isinstance(name, str) and path_parts(name) for name in names):
+        raise InvalidInputError(
+            f"fields={names!r} does not name fields. Write fields=['image', 'label'], or leave it"
+            " out to read them all."
+        )
+    return list(dict.fromkeys(names))
 
 
 def layout_with(tree: Tree, group: str, fields: Sequence[str]) -> Layout:

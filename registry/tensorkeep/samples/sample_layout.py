@@ -17,7 +17,7 @@ from tensorkeep.samples.walk import NUMBER, Tree, as_corrupt, join, member_names
 PARALLEL_MARK = "tensorkeep_parallel"
 """The attribute of a group that is known to hold parallel arrays, whatever their names suggest."""
 _MAX_DEPTH = 8
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)([_-]?(set|data))?", re.I)
+SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)([_-]?(set|data))?", re.I)
 
 
 class AmbiguousLayoutError(InvalidInputError):
@@ -58,7 +58,7 @@ class Layout:
                     raise no_field(path, name, replace(self, chosen=()).fields(tree, index))
             return {name: (join(path, name), ()) for name in self.chosen}
         if not isinstance(sample, h5py.Group):
-            return {_stem(self.members[index]) or "data": (path, ())}
+            return {stem_of(self.members[index]) or "data": (path, ())}
         fields: dict[str, tuple[str, tuple[int, ...]]] = {}
         with as_corrupt(path):
             for name in leaves(tree, sample, {sample}):
@@ -118,7 +118,7 @@ def _layout_of(tree: Tree, path: str) -> Layout:
     arrays = {name: item for name, item in members.items() if is_array(item)}
 
     if len(groups) > len(arrays) or (groups and all(map(NUMBER.search, groups))):
-        splits = [name for name in groups if _SPLIT.fullmatch(name)]
+        splits = [name for name in groups if SPLIT.fullmatch(name)]
         if len(splits) > 1:
             raise AmbiguousLayoutError(
                 f"{path} holds several sets of samples: {', '.join(splits)}."
@@ -133,8 +133,8 @@ def _layout_of(tree: Tree, path: str) -> Layout:
         left_out = [f"{name} (other fields)" for name in doubtful]
         return Layout(path, samples, len(samples), parallel=False, left_out=left_out)
     if _is_series(arrays):
-        stem = _stem(next(iter(arrays)))
-        samples = [name for name in numbered if _stem(name) == stem]
+        stem = stem_of(next(iter(arrays)))
+        samples = [name for name in numbered if stem_of(name) == stem]
         return Layout(path, samples, len(samples), parallel=False)
     if not arrays:
         for name in names[:MAX_FIELDS]:
@@ -174,7 +174,7 @@ def _strays(path: str, groups: dict[str, h5py.Group]) -> list[str]:
     if {"obs", "var"} <= groups.keys():
         raise _unrelated(path, groups, "obs")
     fields = {
-        name: {_stem(member) for member in member_names(group)[:MAX_FIELDS]}
+        name: {stem_of(member) for member in member_names(group)[:MAX_FIELDS]}
         for name, group in groups.items()
     }
     if not any(fields.values()) and all(map(NUMBER.search, groups)):
@@ -209,7 +209,7 @@ def _unrelated(path: str, groups: Iterable[str], example: str) -> AmbiguousLayou
 
 def _is_series(arrays: dict[str, Any]) -> bool:
     """Whether these are `img_0`, `img_1`, …: one dataset for each sample."""
-    stems = {_stem(name) for name in arrays}
+    stems = {stem_of(name) for name in arrays}
     return len(arrays) > 4 and len(stems) == 1 and all(a.ndim > 1 for a in arrays.values())
 
 
@@ -252,6 +252,6 @@ def is_array(item: Any) -> bool:
     return isinstance(item, h5py.Dataset) and bool(item.shape)
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     """A name without its numbers: `img` for `img_007`."""
     return NUMBER.sub("", name).strip("_-. ")

@@ -13,10 +13,10 @@ import h5py
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.samples.conversion import batchable, plain_array
 from tensorkeep.samples.hdf5_file import FileVersion, version_of
-from tensorkeep.samples.named_fields import layout_with
+from tensorkeep.samples.named_fields import field_names, layout_with
 from tensorkeep.samples.sample_layout import find_layout
 from tensorkeep.samples.storage import check_filters, check_sources
-from tensorkeep.samples.walk import Tree, as_corrupt, path_parts
+from tensorkeep.samples.walk import Tree, as_corrupt
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Samples(Sequence[dict[str, Any]]):
             self._layout = (
                 find_layout(self._open(), group)
                 if fields is None
-                else layout_with(self._open(), group, _names(fields))
+                else layout_with(self._open(), group, field_names(fields))
             )
         finally:
             self.close()
@@ -134,18 +134,6 @@ class Samples(Sequence[dict[str, Any]]):
                 if self._layout.parallel:
                     self._arrays[path] = dataset
             return batchable(plain_array(dataset[place]))
-
-
-def _names(fields: Iterable[str]) -> list[str]:
-    names = (
-        list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
-    )
-    if not names or not all(isinstance(name, str) and path_parts(name) for name in names):
-        raise InvalidInputError(
-            f"fields={names!r} does not name fields. Write fields=['image', 'label'], or leave it"
-            " out to read them all."
-        )
-    return list(dict.fromkeys(names))
 
 
 def _checked(tree: Tree, path: str) -> h5py.Dataset:

@@ -52,9 +52,13 @@ class Axes:
         flat = last < middle and middle / last > max(first / middle, middle / first)
         return 2 if flat or first == middle != last else 0
 
+    @property
+    def letters(self) -> str:
+        """One for each axis of `grid`."""
+        return ("HWD" if self.depth else "DHW").rjust(len(self.grid), "N")[-len(self.grid) :]
+
     def __str__(self) -> str:
-        names = ["N"] * len(self.spatial) + [*("HWD" if self.depth else "DHW")]
-        letters = dict(zip(self.spatial, names[-len(self.spatial) :], strict=True))
+        letters = dict(zip(self.spatial, self.letters, strict=True))
         return "×".join(
             "C" if axis == self.channel_axis else letters.get(axis, "1")
             for axis in range(len(self.shape))

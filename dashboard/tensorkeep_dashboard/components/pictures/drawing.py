@@ -1,5 +1,6 @@
 """An image with what lies over it, as markup."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,7 +39,7 @@ def draw(
     rows, columns = plane.spans
     keys: list[Key] = []
     if colour_map == "labels":
-        kind = survey(image, plane).kind
+        kind = survey(image, plane).kind if plane.axes.channel_count > 1 else "mask"
         layers = (Overlay(image, "mask" if kind == "heat" else kind, opacity=1), *layers)
         rgba = np.array([[[0, 0, 0, 255]]], np.uint8)
     else:
@@ -47,16 +48,15 @@ def draw(
         window = _window(image, look, plane, one, values, thumbnail=thumbnail)
         rgba = pixels.colour(values, window, colour_map=colour_map, bgr=look.bgr)
         if not thumbnail:
-            keys.append(Scale("", "gray" if one is None else colour_map, *window))
+            peak = float(np.fmax.reduce(values[..., :3], None))
+            beyond = peak if peak > window[1] else math.nan
+            keys.append(Scale("", "gray" if one is None else colour_map, *window, beyond))
     img = "img.coarse" if max(len(rows), len(columns)) < height else "img"
-    parts = [tag(img, src=pixels.png(rgba), alt=image.name)]
+    parts: list[Html | None] = [tag(img, src=pixels.png(rgba), alt=image.name)]
 
     for layer in layers:
         if isinstance(layer, Marks):
-            adjacency = layer.lines.numbers() if layer.lines else None
-            places = layer.points.numbers()[:, :: -1 if layer.xy else 1]
-            source = pixels.marks(places, adjacency, rows, columns, bold=thumbnail)
-            parts.append(tag("img", src=source, alt=layer.points.name))
+            parts.append(_marks(layer, plane, bold=thumbnail))
             continue
         cover, more = _cover(layer, image, look, plane, height)
         keys += more
@@ -117,6 +117,18 @@ def _window(
     return _given(look.low, low), _given(look.high, high)
 
 
+def _marks(marks: Marks, plane: Plane, *, bold: bool) -> Html | None:
+    points, lines = marks.points, marks.lines
+    if not points.are_points:
+        return None
+    adjacency = lines.numbers() if lines and lines.connects(points) else None
+    places = points.numbers()[:, :: -1 if marks.xy else 1]
+    rows, columns = plane.spans
+    return tag(
+        "img", src=pixels.marks(places, adjacency, rows, columns, bold=bold), alt=points.name
+    )
+
+
 def _cover(
     overlay: Overlay, image: Field, look: Look, plane: Plane, height: int
 ) -> tuple[Rgba | None, list[Key]]:
@@ -143,9 +155,9 @@ def _cover(
     elif kind == "mask" and are_whole(values):
         masks = [values[..., 0].clip(-(2**62), 2**62).astype(np.int64)]
     else:
-        found = survey(array, plane.through(axes))
-        threshold = 0 if found.low < 0 else 0.5
+        threshold = 0.5
         if not are_whole(values):
+            threshold = 0 if survey(array, plane.through(axes)).low < 0 else 0.5
             keys.append(f"{array.name} is marked where it is above {threshold}.")
         masks = [(values[..., i] > threshold) * (i + 1) for i in range(values.shape[-1])]
         if kind == "regions":

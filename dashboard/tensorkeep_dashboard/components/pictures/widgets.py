@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import streamlit as st
@@ -20,36 +21,57 @@ OVERLAY_SETTINGS = ("kind", "layer", "floor", "ceiling")
 FIELD_SETTINGS = ("channels", "channel", "colours", "low", "high", "across")
 """The URL parameters that describe one image, so that a link to another should clear them."""
 
-_MAX_ADJACENCY = 2000
 
+def position(
+    label: str,
+    name: str,
+    count: int,
+    default: int = 0,
+    *,
+    value: int | None = None,
+    clears: Iterable[str] = (),
+    bare: bool = False,
+) -> int:
+    """Draw a slider from 0 to `count` - 1 with a box to type in, and return the position.
 
-def position(label: str, name: str, count: int, default: int = 0) -> int:
-    """Draw a slider from 0 to `count` - 1 with a box to type in, and return the position."""
+    A `value` overrides the URL's, and a change removes the parameters in `clears`. A `bare` one
+    has no label, and its box has room for the buttons that step.
+    """
     if count < 2:
         return 0
-    with st.container(horizontal=True, vertical_alignment="bottom", wrap=False):
-        value = url.slider(label, name, count, default)
-        typed = url.bind(name, value, twin=True)
+    if value is None:
+        value = url.integer(name, 0, count - 1, default)
+    keep = [other for other in st.query_params if other not in clears] if clears else None
+    with st.container(
+        horizontal=True, vertical_alignment="center" if bare else "bottom", wrap=False
+    ):
+        shown: Any = "collapsed" if bare else "visible"
+        slider = url.bind(name, value, keep=keep)
+        st.slider(label, 0, count - 1, value, label_visibility=shown, **slider)
+        typed = url.bind(name, value, keep=keep, twin=True)
+        width = (120 if bare else 48) + 9 * len(str(count))
         st.number_input(
-            f"{label}, typed", 0, count - 1, width=84, label_visibility="collapsed", **typed
+            f"{label}, typed", 0, count - 1, width=width, label_visibility="collapsed", **typed
         )
     return value
 
 
-def controls(image: Field, beside: Iterable[Field] = (), *, contrast: bool = True) -> Look:
+def controls(
+    image: Field, beside: Iterable[Field] = (), *, contrast: bool = True, side_by_side: bool = True
+) -> Look:
     """Draw the controls for the channel, the slice and, with `contrast`, the colours."""
     choices = {axes.channels: str(axes) for axes in readings_of(image, beside)}
     look = Look(url.one_of("channels", list(choices)))
     look = _cut(image, look)
     if look.colour_map_of(image) != "labels" or url.get("colours") in pixels.COLOUR_MAPS:
-        look = replace(look, channel=_channel(image, look))
+        look = replace(look, channel=_channel(image, look, side_by_side))
     if len(choices) > 1:
         label = f"Read {words.shape(image.shape)} as"
         url.select(label, "channels", list(choices), text=choices.__getitem__)
     return _colours(image, look) if contrast else look
 
 
-def overlay_controls(image: Field, look: Look, array: Field) -> Overlay:
+def overlay_controls(image: Field, look: Look, array: Field, *, fullest: bool = True) -> Overlay:
     """Draw the controls that say how `array`, which must fit the image, is laid over it."""
     axes = look.fits(image, array)
     if axes is None:
@@ -67,16 +89,18 @@ def overlay_controls(image: Field, look: Look, array: Field) -> Overlay:
         low, high = heat_scale(replace(overlay, low=low, high=high), plane)
         overlay = replace(overlay, low=low, high=high, opacity=0.7)
     else:
-        if plane.across is not None:
-            fullest = look.at_fullest(image, array).positions[plane.across]
-            address = url.here(**{_parameter(plane.across): fullest})
-            note(link(address, f"Go to its fullest slice, {fullest:,}"))
+        if fullest and plane.across is not None:
+            there = look.at_fullest(image, array).positions[plane.across]
+            address = url.here(**{_parameter(plane.across): there})
+            note(link(address, f"Go to its fullest slice, {there:,}"))
         if url.toggle("Outlines only", "outline"):
             return replace(overlay, outline=True)
     return replace(overlay, opacity=url.fraction("Opacity", "opacity", overlay.opacity))
 
 
-def layer_controls(image: Field, look: Look, fields: Mapping[str, Field]) -> list[Overlay | Marks]:
+def layer_controls(
+    image: Field, look: Look, fields: Mapping[str, Field], *, fullest: bool = True
+) -> list[Overlay | Marks]:
     """Draw the controls that choose among `fields` what to lay over the image."""
     others = {name: other for name, other in fields.items() if other.node.path != image.node.path}
     layers: list[Overlay | Marks] = []
@@ -88,11 +112,11 @@ def layer_controls(image: Field, look: Look, fields: Mapping[str, Field]) -> lis
     masks.sort(key=lambda name: others[name].named("pred"))
     default = masks[:1] if not image.named(*MASK_WORDS, "pred") else []
     if name := _choose("Mask or heat map", "overlay", [*fitting], default, OVERLAY_SETTINGS):
-        layers.append(overlay_controls(image, look, others[name]))
-    candidates = [name for name, other in others.items() if _are_points(other)]
+        layers.append(overlay_controls(image, look, others[name], fullest=fullest))
+    candidates = [name for name, other in others.items() if other.are_points]
     if name := _choose("Points", "points", candidates, candidates):
         order = url.switch("Points are", "coordinates", {"rc": "Row, column", "xy": "x, y"})
-        matrices = [each for each, other in others.items() if _connects(other, others[name])]
+        matrices = [each for each, other in others.items() if other.connects(others[name])]
         likely = [each for each in matrices if _is_adjacency(others[each], each in exact)]
         lines = others.get(_choose("Lines", "lines", matrices, likely))
         layers.append(Marks(others[name], lines, xy=order == "xy"))
@@ -114,16 +138,19 @@ def _cut(image: Field, look: Look) -> Look:
     written only for axes that no other field shares.
     """
     plane = look.plane(image)
-    spatial, grid = plane.axes.spatial, plane.axes.grid
+    spatial, grid, letters = plane.axes.spatial, plane.axes.grid, plane.axes.letters
     if plane.across is not None:
         own = {str(spatial[axis]): axis for axis in (-3, -2, -1)}
         default = own.get(url.get("across"), plane.across)
-        names = {str(axis + 3): f"Axis {name}" for name, axis in own.items()}
+        names = {str(axis + 3): f"{letters[axis]} ({grid[axis]:,})" for axis in own.values()}
         plane = replace(plane, along=int(_switch("Slice along", "along", names, default + 3)) - 3)
     positions = {}
     for axis, label, name in _cuts(plane):
         start = url.integer(f"axis{spatial[axis]}", 0, grid[axis] - 1, plane.position(axis))
-        positions[axis] = position(label, name, grid[axis], start)
+        chosen = position(label, name, grid[axis], start)
+        # Until the user chooses, each volume of a gallery is cut in its own middle.
+        if url.get(name) or chosen != plane.position(axis):
+            positions[axis] = chosen
     if plane.windowed:
         note(f"Too large to read whole, so a window of up to {WINDOW}×{WINDOW} pixels is shown.")
     return replace(look, along=plane.along, positions=positions)
@@ -144,12 +171,13 @@ def _parameter(across: int) -> str:
     return f"slice{across + 3}"
 
 
-def _channel(image: Field, look: Look) -> Channel:
+def _channel(image: Field, look: Look, side_by_side: bool) -> Channel:
     count = look.plane(image).axes.channel_count
     if count == 1 or count > MAX_SIDE_BY_SIDE:
         return position("Channel", "channel", count)
-    names = {"colour": "Colour"} if count in (3, 4) else {}
-    names |= {str(channel): str(channel) for channel in range(count)} | {"each": "Each"}
+    names = {str(channel): str(channel) for channel in range(count)}
+    names |= {"each": "Each"} if side_by_side else {}
+    names |= {"colour": "RGBA"[:count]} if count in (3, 4) else {}
     chosen = _switch("Channel", "channel", names, look.channel_of(image))
     return "colour" if chosen == "colour" else "each" if chosen == "each" else int(chosen)
 
@@ -172,7 +200,7 @@ def _range(label: str, *names: str) -> tuple[float | None, float | None]:
     with st.container(horizontal=True, wrap=False):
         for end, name in zip(("from", "to"), names, strict=True):
             shown = url.bind(name, url.number(name))
-            st.number_input(f"{label} {end}", placeholder="auto", format="%g", **shown)
+            st.number_input(f"{label} {end}", value=None, placeholder="auto", format="%g", **shown)
     return url.number(names[0]), url.number(names[1])
 
 
@@ -194,18 +222,6 @@ def _choose(
     return url.select(
         label, name, ["", *options], default=default, text=lambda n: n or "None", keep=keep
     )
-
-
-def _are_points(field: Field) -> bool:
-    readable = field.node.numeric and not field.node.problem
-    return readable and field.shape[1:] == (2,) and field.shape[0] <= pixels.MAX_POINTS
-
-
-def _connects(field: Field, points: Field) -> bool:
-    """Whether `field` has the shape of an adjacency matrix of `points`."""
-    count = points.shape[0]
-    readable = field.node.numeric and not field.node.problem and field.name != points.name
-    return readable and field.shape == (count, count) and count <= _MAX_ADJACENCY
 
 
 def _is_adjacency(field: Field, covers_image: bool) -> bool:

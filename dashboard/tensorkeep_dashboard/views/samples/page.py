@@ -1,71 +1,95 @@
 """Chooses a file, and how to look at it."""
 
+from collections.abc import Mapping
+
 import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import url
 from tensorkeep_dashboard.components.display import callout, note, title
-from tensorkeep_dashboard.components.markup import concat, link
+from tensorkeep_dashboard.components.markup import concat, link, tag
 from tensorkeep_dashboard.context import Context
-from tensorkeep_dashboard.views.samples import browse, sources, tree
+from tensorkeep_dashboard.views.samples import gallery, sample, sources, tree
+from tensorkeep_dashboard.views.samples.sample_set import SampleSet
+
+_VIEWS = {"sample": "Samples", "gallery": "Gallery", "tree": "Tree"}
 
 
 def render(context: Context) -> None:
     files = sources.available(context)
     if files and not url.get("file"):
         st.query_params["file"] = next(iter(files))
-    chosen = url.get("file")
+    chosen = sources.resolve(url.get("file"), files)
     with st.container(horizontal=True, vertical_alignment="center"):
         title("Samples")
-        switch = st.container(width="content")
+        switches = st.container(width="content", horizontal=True, vertical_alignment="center")
         if files:
-            url.picker("File", "file", files, [], format_func=lambda k: files[k].label, width=420)
+            st.selectbox(
+                "File",
+                files,
+                format_func=lambda key: files[key].label,
+                label_visibility="collapsed",
+                width=420,
+                **url.bind("file", chosen, keep=[]),
+            )
         with st.popover("Upload", icon=":material/upload:"):
             st.file_uploader("An HDF5 file", key="upload", on_change=sources.keep_upload)
-    if chosen not in files:
-        if chosen:
-            callout(f"{chosen} is not among the files that this dashboard may open.", "warn")
-        _how_to_add()
+    if crowded := sources.crowded(context):
+        note(f"Not every file under {', '.join(crowded)} is offered. Give --data a smaller folder.")
+    if chosen is None:
+        _not_offered(url.get("file"), files)
         return
 
     with files[chosen].open() as file:
-        group = url.get("group", "/")
-        count, reason = _count(file, group)
-        views = {"sample": "Samples", "gallery": "Gallery", "tree": "Tree"}
-        if not url.get("view") and not url.get("group") and not _has_samples(file, count):
+        sets = file.sample_sets()
+        samples = SampleSet.in_url(file, sets)
+        if not url.get("view") and not url.get("group") and not _is_meant(samples):
             st.query_params["view"] = "tree"
-        with switch:
-            view = url.switch("View", "view", views, label_visibility="collapsed")
+        with switches:
+            view = url.switch("View", "view", _VIEWS, label_visibility="collapsed")
+            if sets and view != "tree":
+                _choose_set(sets, samples.group)
         if view == "tree":
             tree.render(file)
-        elif not count:
-            callout(concat(reason, " ", link(url.here(view="tree", path=group), "Open the tree.")))
+        elif not samples.count:
+            to_tree = link(url.here(view="tree", path=samples.group), "Open the tree.")
+            callout(concat(samples.reason, " ", to_tree))
         elif view == "gallery":
-            browse.gallery(file, group, count)
+            gallery.render(samples)
         else:
-            browse.one(file, group, count)
+            sample.render(samples)
 
 
-def _count(file: tk.Inspector, group: str) -> tuple[int, str]:
-    """How many samples the group holds, and what to say if it holds none."""
-    try:
-        return file.sample_count(group), f"{group} holds no samples."
-    except tk.TensorkeepError as error:
-        return 0, str(error)
+def _choose_set(sets: list[str], group: str) -> None:
+    keep = [name for name in st.query_params if name not in ("sample", "name", "page", "only")]
+    options = list(dict.fromkeys([*sets, group]))
+    url.select(
+        "Set", "group", options, default=group, keep=keep, label_visibility="collapsed", width=160
+    )
 
 
-def _has_samples(file: tk.Inspector, count: int) -> bool:
-    """Guess whether the file is meant as samples: several, each with the same several fields."""
-    if count and "tensorkeep_parallel" in file.attributes():  # `log_samples` wrote it.
+def _is_meant(samples: SampleSet) -> bool:
+    """Guess whether the file is meant as samples: they share several fields."""
+    if samples.count and "tensorkeep_parallel" in samples.file.attributes():  # By `log_samples`.
         return True
     try:
-        first, last = (file.sample(index).fields for index in (0, count - 1))
+        first, last = (samples.at(index)[1] for index in (0, samples.count - 1))
     except tk.TensorkeepError:
         return False
-    return count > 1 and len(first) > 1 and first.keys() == last.keys()
+    grouped = any(not field.place for field in first.values())
+    return (samples.count > 1 or grouped) and len(first.keys() & last.keys()) > 1
 
 
-def _how_to_add() -> None:
+def _not_offered(key: str, files: Mapping[str, sources.Source]) -> None:
+    if alike := sources.namesakes(key, files):
+        choices = (tag("div", link(url.here(file=other), files[other].label)) for other in alike)
+        text = "This link names none of the --data folders. Choose the file that it means:"
+        callout(concat(text, *choices), "warn")
+        return
+    if key.startswith("upload"):
+        callout("An upload lasts only as long as its browser tab. Upload the file again.", "warn")
+    elif key:
+        callout(f"{key} is not among the files that this dashboard may open.", "warn")
     note("Upload an HDF5 file, attach one to a run, or start the dashboard with a folder of them.")
     st.code('run.attach_samples("predictions.h5", step=step)', language="python")
     st.code("tensorkeep ui --data path/to/folder", language="bash")

@@ -1,5 +1,6 @@
 """A file as a tree that is opened down to the chosen path, beside what that path holds."""
 
+import posixpath
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensorkeep_dashboard.components.pictures import Field
 from tensorkeep_dashboard.views.samples import viewer
 
 _PAGE = 25
+_NEAR = 100
 _MAX_DEPTH = 40
 _MARKS = {"group": "▸", "dataset": "▦", "datatype": "◇", "link": "↪"}
 
@@ -25,12 +27,10 @@ def render(file: tk.Inspector) -> None:
         path = url.bind("path", node.path, keep=["file", "view"])
         st.text_input("Go to a path", **path)
     with right:
-        section(node.path, node.kind)
+        section(node.path, concat(node.kind, _to_sample(file, node)))
         show(facts(_storage(node)))
         if node.kind == "dataset":
-            parent = node.path.rpartition("/")[0] or "/"
-            siblings = {n.name: Field(file, n.name, n) for n in file.children(parent, limit=50)}
-            viewer.view(Field(file, node.name, node), siblings)
+            _dataset(file, node)
         elif node.problem:
             callout(node.problem, "warn")
         elif node.kind == "group":
@@ -39,6 +39,31 @@ def render(file: tk.Inspector) -> None:
             section("Attributes")
             rows = ([name, mono(_text(value))] for name, value in attributes.items())
             table(["Name", "Value"], rows, wrap=[1], height=420)
+
+
+def _dataset(file: tk.Inspector, node: tk.Node) -> None:
+    """Draw a dataset, with those near it and any that the user names as its overlays."""
+    group = node.path.removesuffix(node.name)
+    near = file.near(node.path, limit=_NEAR) if len(node.shape or ()) > 1 else []
+    names = (other.path.removeprefix(group) for other in near)
+    others = {name: Field(file, name, other) for name, other in zip(names, near, strict=True)}
+    if (typed := url.get("overlay")) and typed not in others:
+        others[typed] = Field(file, typed, file.node(posixpath.join(group, typed)))
+    field = Field(file, node.name, node)
+    if look := viewer.view(field, others):
+        if typed and not look.fits(field, others[typed]):
+            problem = others[typed].node.problem
+            callout(problem or f"{typed} does not have the proportions of this image.", "warn")
+        box = url.bind("overlay", typed, twin=True)
+        st.text_input("Lay another dataset over it", placeholder="Its path", width=420, **box)
+
+
+def _to_sample(file: tk.Inspector, node: tk.Node) -> Html | None:
+    if not (found := file.locate(node.path)):
+        return None
+    group, index = found
+    address = url.to("samples", file=url.get("file"), view="sample", group=group, sample=index)
+    return concat(" · ", link(address, "Open its sample"))
 
 
 def _address(node: tk.Node, depth: int) -> str:

@@ -53,9 +53,10 @@ def view(field: Field, fields: Mapping[str, Field]) -> pictures.Look | None:
             elif kind == "text":
                 value = text(field, field.only_value())
                 st.code(words.clipped(value, 100_000), language=None, wrap_lines=True)
+        _note_window(field, index)
         if field.node.numeric and field.size > 1:
             with guarded():
-                _statistics(field)
+                _statistics(field, look)
     return look
 
 
@@ -83,12 +84,24 @@ def _window(field: Field, kind: str) -> Index:
     index: list[int | slice] = []
     for axis, size in enumerate(field.shape):
         if axis in limits:
-            starts = max(size - limits[axis], 0) + 1
-            start = pictures.position(f"Start of axis {axis}", f"start{axis}", starts)
+            starts = size if size > limits[axis] else 1
+            label = "First row" if axis == min(limits) else "First column"
+            start = pictures.position(label, f"start{axis}", starts)
             index.append(slice(start, min(start + limits[axis], size)))
         else:
             index.append(pictures.position(f"Position on axis {axis}", f"axis{axis}", size))
     return tuple(index)
+
+
+def _note_window(field: Field, index: Index) -> None:
+    parts = [
+        (part, size)
+        for part, size in zip(index, field.shape, strict=False)
+        if isinstance(part, slice)
+    ]
+    for noun, (part, size) in zip(("Rows", "Columns"), parts, strict=False):
+        if part.stop - part.start < size:
+            note(f"{noun} {part.start:,} to {part.stop - 1:,} of {size:,}.")
 
 
 def _is_compound(field: Field) -> bool:
@@ -123,13 +136,19 @@ def _table(field: Field, index: Index) -> None:
     table(["", *header], body, right=right, wrap=wrap, height=420)
 
 
-def _statistics(field: Field) -> None:
-    stats = field.statistics()
-    summary = {"min": stats.min, "max": stats.max, "mean": stats.mean, "std": stats.std}
+def _statistics(field: Field, look: pictures.Look | None) -> None:
+    """Of the whole field; or if one channel is shown, of that, since modalities differ in range."""
+    axes = look and look.plane(field).axes
+    if look and axes and axes.channel_count > 1 and isinstance(look.channel, int):
+        stats, scope = field.statistics(axes.channel_axis, look.channel), f"channel {look.channel}"
+    else:
+        stats, scope = field.statistics(), "all slices" if axes and axes.is_volume else None
+    summary = {"min": stats.min, "max": stats.max, "mean": stats.mean, "population std": stats.std}
     apart = {"NaN": stats.nan, "infinite": stats.infinite, "fill value": stats.fill}
     show(
         facts(
-            words.numbers(summary if stats.count else {})
+            {"over": scope}
+            | words.numbers(summary if stats.count else {})
             | {"values": f"{stats.count:,}"}
             | {name: f"{count:,}" for name, count in apart.items() if count}
         )
