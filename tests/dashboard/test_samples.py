@@ -62,9 +62,10 @@ def test_files_of_one_name_stay_apart(page, server, shared_registry, tmp_path):
 
     press(page, "Upload")
     for member in ("earlier", "later"):
-        with h5py.File(tmp_path / "same.h5", "w") as file:
+        (tmp_path / member).mkdir()
+        with h5py.File(tmp_path / member / "same.h5", "w") as file:
             file[member] = 1
-        page.locator("input[type=file]").set_input_files(tmp_path / "same.h5")
+        page.locator("input[type=file]").set_input_files(tmp_path / member / "same.h5")
         expect(row(page, member)).to_contain_text("int64")
     page.keyboard.press("Escape")
     page.get_by_role("combobox", name="File").fill("same.h5")

@@ -126,7 +126,8 @@ def _around_arrays(tree: Tree, layout: Layout, others: Sequence[str]) -> Surroun
         items = {name: try_find(tree, group, name) for name in names if len(names) <= _LOOKED_AT}
         return {name: is_array(item) and len(item) == layout.length for name, item in items.items()}
 
-    arrays, left_out = {}, []
+    arrays: dict[str, str] = {}
+    left_out = []
     for number, name in enumerate(others):
         path = join(layout.group, name)
         inner = rows(path) if number < _LOOKED_AT else {}

@@ -67,7 +67,7 @@ def _survey(
     # A million values are enough to tell where a mask is, and what kind.
     step = math.ceil(math.sqrt(values.size / 2**20))
     some = np.nan_to_num(values[:, ::step, ::step], nan=min(low, 0))
-    classes = some.shape[-1] > 1 and (low < 0 or np.allclose(some[0].sum(-1), 1, atol=0.02))
+    classes = some.shape[-1] > 1 and (low < 0 or _sum_to_one(some[0]))
     marked = some.argmax(-1) > 0 if classes else (some >= 0.5).any(-1)
     counts = marked.sum((1, 2))
     fullest = int(counts.argmax()) if counts.any() else len(slices) // 2
@@ -94,10 +94,15 @@ def _glimpse(array: Field, plane: Plane, channel: int | None) -> tuple[range, Va
     return slices, plane.read_slices(array, slices, channel)
 
 
+def _sum_to_one(values: Values) -> bool:
+    """Whether each pixel's channels are one-hot, or the output of a softmax."""
+    return np.allclose(values.clip(-2, 2).sum(-1), 1, atol=0.02)
+
+
 def _kind(array: Field, values: Values, *, whole: bool) -> Kind:
     """Guess from the name and from one slice of rows × columns × channels."""
     if values.shape[-1] > 1:
-        if array.named("logit") or np.allclose(values.sum(-1), 1, atol=0.02):
+        if array.named("logit") or _sum_to_one(values):
             return "mask"
         binary = whole and np.isin(values, (0, 1, 255)).all()
         return "regions" if binary and not array.named(*HEAT_WORDS) else "heat"
@@ -106,5 +111,5 @@ def _kind(array: Field, values: Values, *, whole: bool) -> Kind:
     if array.node.labels or array.named(*MASK_WORDS) or len(np.unique(values)) <= _FEW_LABELS:
         return "mask"
     # Labels come in patches, whereas a quantity changes from one pixel to the next.
-    changes = np.count_nonzero(np.diff(values, axis=1))
+    changes = np.count_nonzero(values[:, 1:] != values[:, :-1])
     return "heat" if changes > np.count_nonzero(values) / 3 else "mask"

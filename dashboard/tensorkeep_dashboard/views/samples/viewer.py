@@ -138,6 +138,7 @@ def _table(field: Field, index: Index) -> None:
 
 def _statistics(field: Field, look: pictures.Look | None) -> None:
     """Of the whole field; or if one channel is shown, of that, since modalities differ in range."""
+    scope: str | None
     axes = look and look.plane(field).axes
     if look and axes and axes.channel_count > 1 and isinstance(look.channel, int):
         stats, scope = field.statistics(axes.channel_axis, look.channel), f"channel {look.channel}"
