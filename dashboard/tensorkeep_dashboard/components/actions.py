@@ -1,6 +1,7 @@
 """Buttons that change the registry. One that may not be used is disabled, and says why."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -26,6 +27,13 @@ class Partly(str):
 def _permissions(registry: tk.Registry) -> tk.Permissions:
     """A token never changes its scope, so the server is asked once."""
     return registry.permissions()
+
+
+def is_bound(context: Context) -> bool:
+    """Whether the token reaches only one project."""
+    with suppress(tk.TensorkeepError):
+        return _permissions(context.registry).project is not None
+    return False
 
 
 def refusal(context: Context, needs: Need = "manage") -> str | None:

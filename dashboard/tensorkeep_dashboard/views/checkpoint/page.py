@@ -1,6 +1,7 @@
 """Chooses a checkpoint, says what it is and why it is kept, and offers to change that."""
 
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
 
 import streamlit as st
 
@@ -11,13 +12,12 @@ from tensorkeep_dashboard.components.display import (
     guarded,
     note,
     section,
-    show,
     tiles,
     title,
 )
-from tensorkeep_dashboard.components.markup import concat, facts, link, muted
+from tensorkeep_dashboard.components.markup import Html, chip, concat, facts, link, muted
 from tensorkeep_dashboard.context import Context
-from tensorkeep_dashboard.views.checkpoint import difference, evaluation, tensors
+from tensorkeep_dashboard.views.checkpoint import changes, difference, evaluation, lineage, tensors
 
 _TILES = 24
 
@@ -25,6 +25,11 @@ _TILES = 24
 def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry = context.registry
     run = records.current_run([run for run in runs if run.checkpoints] or runs)
+    if url.get("id"):
+        with suppress(tk.NotFoundError):  # A link by id outlives a rename of its run.
+            run = records.run_of(registry.get(f"{run}@id:{url.get('id')}"))
+        if run != url.get("run"):
+            st.query_params["run"] = run
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
         url.picker("Run", "run", [each.ref for each in runs], ["tab"], width=300)
@@ -41,6 +46,7 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
         callout(f"{run} has no checkpoints. Each run.save(…) makes one.")
         return
     checkpoint = saved.get(chosen) or registry.get(f"{run}@id:{chosen}")
+    versions = [each for each in registry.versions(run) if each.checkpoint.id == checkpoint.id]
     with heading:
         name = concat(muted(f"{checkpoint.run} @ "), f"{checkpoint.step:,}")
         about = {
@@ -48,7 +54,7 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
             "saved": words.moment(checkpoint.created),
             "size": tk.format_size(checkpoint.size),
         }
-        title(name, records.flags(checkpoint), note=facts(about))
+        title(name, records.flags(checkpoint), _aliases(versions), note=facts(about))
     actions.show_outcome()
     _overview(context, checkpoint, run)
 
@@ -62,76 +68,49 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
         evaluation.render(context, checkpoint)
 
 
+def _aliases(versions: Sequence[tk.RegisteredVersion]) -> Html:
+    def address(version: tk.RegisteredVersion) -> Html:
+        names = [f"{version.name}/{version.version}"]
+        names += [f"{version.name}@{alias}" for alias in version.aliases]
+        return link(url.to("models", q=version.name), *(chip(name, "good") for name in names))
+
+    return concat(*map(address, versions))
+
+
 def _overview(context: Context, checkpoint: tk.Checkpoint, run: str) -> None:
-    if checkpoint.metrics:
-        tiles(words.numbers(dict(list(checkpoint.metrics.items())[:_TILES])))
-    left, right = st.columns([1.75, 1], gap="medium")
-    with left:
-        section("Load it")
-        address, ref = words.quoted(context.registry.url), words.quoted(checkpoint.ref)
-        st.code(f"tk.Registry({address}).load_into(model, {ref})", "python", wrap_lines=True)
-    with right, st.container(gap="xsmall"):
-        with guarded():
-            _why(context.registry, checkpoint, run)
-        with st.container(horizontal=True):
-            _buttons(context, checkpoint)
-
-
-def _why(registry: tk.Registry, checkpoint: tk.Checkpoint, run: str) -> None:
-    if checkpoint.trashed:
-        removals = (t for t in registry.trash(run) if t.checkpoint.id == checkpoint.id)
-        heading, reasons = "Why it was removed", tuple(removal.reason for removal in removals)
-    else:
-        plan = registry.explain(run)
-        kept = [d for d in plan.kept if d.checkpoint.id == checkpoint.id]
-        due = [d for d in plan.removed if d.checkpoint.id == checkpoint.id]
-        heading = "Why it is kept" if kept else "The next pruning removes it"
-        reasons = tuple(reason for decision in kept + due for reason in decision.reasons)
-    section(heading, records.reasons(reasons))
-
-
-def _buttons(context: Context, checkpoint: tk.Checkpoint) -> None:
     registry = context.registry
-
-    def pin() -> str:
-        return f"{registry.pin(checkpoint)} is pinned. No policy will remove it."
-
-    def unpin() -> str:
-        return f"{registry.unpin(checkpoint)} is no longer pinned."
-
-    def remove() -> str:
-        return f"{registry.remove(checkpoint)} is in the trash."
-
-    if checkpoint.trashed:
-        if actions.button(context, "Undelete", icon=":material/restore_from_trash:"):
-            actions.perform(partial(actions.undelete, registry, checkpoint))
-        return
-    if checkpoint.pinned:
-        if actions.button(context, "Unpin", icon=":material/keep_off:"):
-            actions.confirm(
-                f"Unpin {checkpoint}? Its policy may then remove it.", "Unpin it", unpin
-            )
-    elif actions.button(context, "Pin", icon=":material/keep:"):
-        actions.perform(pin)
-    if actions.button(context, "Promote", icon=":material/rocket_launch:"):
-        _promote(registry, checkpoint)
-    if actions.button(context, "Remove", icon=":material/delete:"):
-        question = f"Remove {checkpoint}? It stays in the trash for 24 hours, then it is gone."
-        actions.confirm(question, "Move it to the trash", remove)
+    shown, pager = url.page("metrics", len(checkpoint.metrics), _TILES)
+    if checkpoint.metrics:
+        tiles(words.numbers(dict(list(checkpoint.metrics.items())[shown])))
+    if pager:
+        note("Metrics: ", pager)
+    left, right = st.columns([1.75, 1], gap="medium")
+    with left, st.container(gap="xsmall"):
+        section("Load it")
+        address, ref = words.quoted(registry.url), words.quoted(checkpoint.ref)
+        st.code(f"tk.Registry({address}).load_into(model, {ref})", "python", wrap_lines=True)
+        with guarded():
+            lineage.render(registry, checkpoint)
+    with right, st.container(gap="xsmall"), guarded():
+        trash = registry.trash(run) if checkpoint.trashed or checkpoint.slimmed else []
+        removals = [item for item in trash if item.checkpoint.id == checkpoint.id]
+        if checkpoint.trashed:
+            section("Why it was removed", records.reasons([item.reason for item in removals]))
+        else:
+            _fate(registry.explain(run), checkpoint)
+        if checkpoint.slimmed and not checkpoint.trashed:
+            where = f"in the trash: {removals[0].reason}" if removals else "gone for good"
+            note(f"Its optimizer state is {where}.")
+        changes.render(context, checkpoint, in_trash=bool(removals))
 
 
-@st.dialog("Promote")
-def _promote(registry: tk.Registry, checkpoint: tk.Checkpoint) -> None:
-    show(f"{checkpoint} becomes a version in MLflow's Model Registry, which also protects it.")
-    with st.form("promote", border=False):
-        name = st.text_input("Model name", checkpoint.run).strip()
-        alias = st.text_input("Alias", placeholder="Optional, such as champion").strip()
-        note("If another version has that alias, it moves to this one.")
-        submitted = st.form_submit_button("Promote it", type="primary")
+def _fate(plan: tk.Plan, checkpoint: tk.Checkpoint) -> None:
+    def why(decisions: list[tk.Decision]) -> Sequence[str]:
+        return next((each.reasons for each in decisions if each.checkpoint.id == checkpoint.id), ())
 
-    def promote() -> str:
-        version = registry.promote(checkpoint, name, alias=alias or None)
-        return f"{checkpoint} is now models:/{version.name}/{version.version}."
-
-    if submitted:
-        actions.perform(promote)
+    if due := why(plan.removed):
+        section("The next pruning removes it", records.reasons(due))
+    else:
+        section("Why it is kept", records.reasons(why(plan.kept)))
+    if slimming := why(plan.slimmed):
+        callout(f"The next pruning takes its optimizer state: {'; '.join(slimming)}.", "warn")

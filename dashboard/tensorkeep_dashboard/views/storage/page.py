@@ -1,5 +1,7 @@
 """The registry's totals and health, above the tabs."""
 
+from functools import partial
+
 import streamlit as st
 
 import tensorkeep as tk
@@ -7,15 +9,22 @@ from tensorkeep_dashboard.components import actions, url, words
 from tensorkeep_dashboard.components.display import callout, tiles, title
 from tensorkeep_dashboard.components.markup import concat, facts, muted
 from tensorkeep_dashboard.context import Context
-from tensorkeep_dashboard.views.storage import policy, removals, space
+from tensorkeep_dashboard.views.storage import audit, policy, space, trash
 
 
 def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry = context.registry
-    trash, status = registry.trash(), registry.status()
-    usages = _usage(registry, hash((len(trash), *((run.checkpoints, run.size) for run in runs))))
+    trashed, status = registry.trash(), registry.status()
+    sizes = ((run.checkpoints, run.size) for run in runs)
+    usages = _usage(registry, hash((registry.url, len(trashed), *sizes)))
     total = usages[0]
-    title("Storage and retention", note=facts(_health(status)))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        # A server tells a token that is bound to a project nothing of its upkeep.
+        health = None if actions.is_bound(context) else facts(_health(status))
+        title("Storage and retention", note=health)
+        sending = status.mlflow_backlog and actions.button(
+            context, "Send the backlog", needs="all projects", icon=":material/sync:"
+        )
     saved = tk.format_size(max(total.logical - total.stored, 0))
     tiles(
         {
@@ -24,12 +33,14 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
             "Stored": tk.format_size(total.stored),
             "Deduplication saves": concat(space.saving(total), muted(saved)),
             "In the trash": concat(
-                tk.format_size(total.trash), muted(words.counted(len(trash), "item"))
+                tk.format_size(total.trash), muted(words.counted(len(trashed), "item"))
             ),
         }
     )
     with st.container():
         actions.show_outcome()
+        if sending:
+            actions.perform(partial(_send, registry))
         for failure in status.last_pass.failures if status.last_pass else ():
             callout(f"The last scheduled pass had a failure: {failure}", "bad")
         if status.retention_off:
@@ -44,9 +55,15 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
     elif tab == "policy":
         policy.render(context, runs)
     elif tab == "trash":
-        removals.trash(context, trash)
+        trash.render(context, trashed)
     else:
-        removals.audit(context)
+        audit.render(context)
+
+
+def _send(registry: tk.Registry) -> str:
+    report = registry.sync()
+    sent = f"Sent {words.counted(report.sent, 'item')} to MLflow"
+    return actions.Partly(f"{sent}; {report.left:,} still wait.") if report.left else f"{sent}."
 
 
 def _health(status: tk.Status) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """The policy editor. It previews a draft, and changes nothing until that is applied."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import actions, records, url, words
-from tensorkeep_dashboard.components.display import callout, guarded, note, section
+from tensorkeep_dashboard.components.display import callout, guarded, note, section, show
+from tensorkeep_dashboard.components.markup import concat, link, tag
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.storage import preview
 
@@ -29,44 +29,38 @@ _LIMITS = {
     "best_runs": ("Best runs", "3", "A project's other finished runs lose their checkpoints."),
     "samples_last": ("Attachments of last", "5", "Of each name. Those at a kept step stay too."),
 }
+_CHANGED = "The plan has changed since you were asked, so nothing was done. This is the new one."
 
 
 def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
+    targets = {run.ref: run.ref for run in runs}
     projects = sorted({f"{run.project}/" for run in runs})
+    targets |= {project: f"{project} (the whole project)" for project in projects}
+    if not url.get("target") and targets:
+        st.query_params["target"] = next(iter(targets))
+    target = url.get("target")
     left, right = st.columns([1, 2.5], gap="large")
     with left:
-        target = url.select(
-            "Run or project",
-            "target",
-            [*(run.ref for run in runs), *projects],
-            text=lambda name: f"{name} (the whole project)" if name.endswith("/") else name,
-            keep=["tab"],
-        )
-        st.query_params.setdefault("target", target)
+        selection = url.bind("target", target if target in targets else None, keep=["tab"])
+        st.selectbox("Run or project", targets, format_func=targets.__getitem__, **selection)
+    if target not in targets:
+        with right:
+            callout(f"There is no run or project {target}. Choose one from the list.", "bad")
+        return
+    with left:
         policies = context.registry.policies(target)
         stored = policies.get(target) or policies.get(f"{target.partition('/')[0]}/")
         inherited = " (its project's)" if stored and target not in policies else ""
         note(f"Now: {records.rules(stored) if stored else 'no policy'}{inherited}")
         rules = _editor(stored.to_dict() if stored else {}, of_project=target.endswith("/"))
-        clearing = target in policies and actions.button(
-            context, "Clear the policy", type="tertiary"
-        )
-
-    def clear() -> str:
-        context.registry.set_policy(target, None)
-        st.query_params.from_dict({"tab": "policy", "target": target})
-        return f"{target} has no policy of its own now."
-
-    if clearing:
-        after = "Its project's policy, if there is one, then applies to it."
-        question = f"Clear the policy of {target}? {'' if target.endswith('/') else after}"
-        actions.confirm(question, "Clear it", clear)
+        if rules and target in policies:
+            emptied = dict.fromkeys([*_KEEPING, *_LIMITS], "")
+            show(link(url.here(**emptied, page=None), "Preview clearing the policy"))
     with right, guarded():
-        if not rules:
+        if rules or target in policies:
+            _preview_and_apply(context, target, tk.Keep(**rules) if rules else None)
+        else:
             callout("Give a rule, such as the last 3, to see what it would keep and remove.")
-            return
-        exempt = {name for name in policies if target.endswith("/") and name != target}
-        _preview_and_apply(context, target, tk.Keep(**rules), exempt)
 
 
 def _editor(stored: dict[str, Any], *, of_project: bool) -> dict[str, Any]:
@@ -76,7 +70,7 @@ def _editor(stored: dict[str, Any], *, of_project: bool) -> dict[str, Any]:
         section(heading)
         grid = st.grid(2, min_column_width=110)
         for name, (label, example, hint) in inputs.items():
-            if name == "best_runs" and not of_project:
+            if name == "best_runs" and not (of_project or url.get(name)):
                 continue
             value = stored.get(name, "")
             text = url.get(name, "; ".join(value) if isinstance(value, list) else str(value))
@@ -88,44 +82,47 @@ def _editor(stored: dict[str, Any], *, of_project: bool) -> dict[str, Any]:
     return rules
 
 
-def _preview_and_apply(context: Context, target: str, keep: tk.Keep, exempt: set[str]) -> None:
-    """Show what a draft would do. `exempt` are a project's runs with policies of their own."""
-    registry = context.registry
-    whole = registry.prune(target, keep=keep, dry_run=True)
-
-    def governed(decisions: list[tk.Decision]) -> list[tk.Decision]:
-        return [d for d in decisions if records.run_of(d.checkpoint) not in exempt]
-
-    plan = replace(
-        whole,
-        kept=governed(whole.kept),
-        removed=governed(whole.removed),
-        slimmed=governed(whole.slimmed),
-    )
-    changed = sorted({records.run_of(d.checkpoint) for d in plan.removed + plan.slimmed})
-    if len(plan.removed + plan.slimmed) < len(whole.removed + whole.slimmed):
-        freed = (registry.prune(run, keep=keep, dry_run=True).bytes_freed for run in changed)
-        plan = replace(plan, bytes_freed=sum(freed))
+def _preview_and_apply(context: Context, target: str, keep: tk.Keep | None) -> None:
+    """Show what a draft would do. With None, that is to clear the target's policy."""
+    registry, changed = context.registry, st.session_state.pop("plan-changed", False)
+    with st.spinner("Planning"):
+        plan = registry.preview_policy(target, keep)
 
     def apply() -> str:
-        registry.set_policy(target, keep)
-        done = [registry.prune(each) for each in (changed if exempt else [target])]
-        removed = words.counted(sum(len(each.removed) for each in done), "checkpoint")
-        slimmed = sum(len(each.slimmed) for each in done)
-        return f"The policy of {target} is applied: {removed} in the trash, {slimmed:,} slimmed."
+        try:
+            done = registry.apply_policy(target, keep, expected=plan)
+        except tk.PlanChangedError:
+            st.session_state["plan-changed"] = True
+            st.rerun()
+        st.query_params.from_dict({"tab": "policy", "target": target})
+        verb = "applied" if keep else "cleared"
+        return f"The policy of {target} is {verb}: {_going(done)} in the trash{_slimmed(done)}."
 
+    follows = "" if target.endswith("/") else " It then follows its project's, if there is one."
     with st.container(horizontal=True, vertical_alignment="center"):
-        section("Preview", "Nothing changes until you apply it.")
-        if actions.button(context, "Apply", type="primary"):
-            question = (
-                f"Apply {records.rules(keep)} to {target}? As of now, this moves"
-                f" {words.counted(len(plan.removed), 'checkpoint')} to the trash for 24 hours and"
-                f" slims {len(plan.slimmed):,}. It also governs every later save."
-            )
-            actions.confirm(question, "Apply the policy", apply)
-    if exempt:
-        inexact = " The size limit will not count them, so less may go." if keep.max_bytes else ""
-        callout(
-            f"Left out, having a policy of their own: {words.counted(len(exempt), 'run')}.{inexact}"
+        if keep:
+            section("Preview", "Nothing changes until you apply it.")
+        else:
+            section("Preview without the policy", f"Nothing changes until you clear it.{follows}")
+        pressed = actions.button(context, "Apply" if keep else "Clear the policy", type="primary")
+    actions.note_refusal(context)
+    if pressed or changed:
+        effect = f"This moves {_going(plan)} to the trash for 24 hours{_slimmed(plan)}."
+        question = (
+            f"Apply {records.rules(keep)} to {target}? {effect} It also governs every later save."
+            if keep
+            else f"Clear the policy of {target}?{follows} {effect}"
         )
+        again = tag("p.callout.warn", _CHANGED, role="alert") if changed else None
+        label = "Apply the policy" if keep else "Clear it"
+        actions.confirm(concat(again, question), label, apply)
     preview.render(plan)
+
+
+def _going(plan: tk.Plan) -> str:
+    files = f" and {words.counted(len(plan.attachments), 'attachment')}" if plan.attachments else ""
+    return words.counted(len(plan.removed), "checkpoint") + files
+
+
+def _slimmed(plan: tk.Plan) -> str:
+    return f", with the optimizer state of {len(plan.slimmed):,} more" if plan.slimmed else ""

@@ -8,12 +8,13 @@ import streamlit as st
 import tensorkeep as tk
 from tensorkeep_dashboard import theme
 from tensorkeep_dashboard.components import records, url, words
-from tensorkeep_dashboard.components.display import callout, note, table, tiles
+from tensorkeep_dashboard.components.display import callout, note, section, table, tiles
 from tensorkeep_dashboard.components.markup import Tone, chip
 
 _PAGE = 50
 _RUNS = 10
 _WARNINGS = 3
+_ATTACHMENTS = 20
 _CROSS = "path://M2 0L5 3L8 0L10 2L7 5L10 8L8 10L5 7L2 10L0 8L3 5L0 2Z"
 _WORDS = {"keep": "stays", "slim": "slimmed", "remove": "goes"}
 _FATES: dict[str, tuple[Tone, str, str]] = {
@@ -24,21 +25,43 @@ _FATES: dict[str, tuple[Tone, str, str]] = {
 
 
 def render(plan: tk.Plan) -> None:
-    for warning in plan.warnings[:_WARNINGS]:
+    shown, pager = url.page("warnings", len(plan.warnings), _WARNINGS)
+    for warning in plan.warnings[shown]:
         callout(warning, "warn")
+    if pager:
+        note("Warnings: ", pager)
     tiles(
         {
             "Stay": f"{len(plan.kept):,}",
             "Of those, slimmed": f"{len(plan.slimmed):,}",
             "Go to the trash": f"{len(plan.removed):,}",
+            "Attachments that go": f"{len(plan.attachments):,}" if plan.attachments else None,
             "Freed once it is emptied": tk.format_size(plan.bytes_freed),
         }
     )
+    if fates := [(_WORDS[fate], decision) for fate, decision in plan.fates()]:
+        _checkpoints(fates)
     if plan.attachments:
-        note(f"Besides those, {words.counted(len(plan.attachments), 'attachment')} would go.")
-    fates = [(_WORDS[fate], decision) for fate, decision in plan.fates()]
-    if not fates:
-        return
+        _attachments(plan.attachments)
+
+
+def _attachments(going: list[tk.Discard]) -> None:
+    shown, pager = url.page("attachments", len(going), _ATTACHMENTS)
+    section(f"{words.counted(len(going), 'attachment')} to the trash", pager)
+    rows = (
+        [
+            each.attachment.name,
+            each.attachment.run,
+            words.step(each.attachment.step),
+            each.reason,
+            tk.format_size(each.attachment.size),
+        ]
+        for each in going[shown]
+    )
+    table(["Attachment", "Run", "Step", "Why", "Size"], rows, right=[2, 4], wrap=[3])
+
+
+def _checkpoints(fates: list[tuple[str, tk.Decision]]) -> None:
     fates.sort(key=lambda pair: pair[1].checkpoint.created, reverse=True)
     _timeline(fates)
     shown, pager = url.page("page", len(fates), _PAGE)

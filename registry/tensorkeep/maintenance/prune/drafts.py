@@ -48,9 +48,8 @@ def _complete(
     surplus = [each for each in found if each.run.id not in exempt]
     plan.attachments.extend(attachments.discards(surplus))
     if exempt:
-        plan.warnings.append(
-            f"Left out, having a policy of their own: {some(sorted(exempt.values()))}."
-        )
+        names = some(sorted(exempt.values()))
+        plan.warnings.insert(0, f"Left out, having a policy of their own: {names}.")
     return surplus
 
 
