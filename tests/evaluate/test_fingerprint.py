@@ -49,6 +49,12 @@ def test_a_file_is_recognised_by_its_samples_alone(tmp_path, written, same):
     assert recognised(write(tmp_path / "b.h5", **written), scored) == same
 
 
+def test_a_fingerprint_vouches_only_for_the_samples_that_it_was_made_of(tmp_path):
+    scored = evaluation(scorer_of(path := write(tmp_path / "a.h5")))
+    scored.details["worst"][0]["index"] = 39
+    assert not recognised(path, scored)
+
+
 def test_samples_behind_a_link_count_too(tmp_path):
     write(tmp_path / "part.h5")
     with h5py.File(tmp_path / "index.h5", "w") as file:

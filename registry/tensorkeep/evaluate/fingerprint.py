@@ -35,13 +35,16 @@ def was_scored(file: Inspector, evaluation: Evaluation) -> bool:
         with tk.Inspector("val.h5") as file:
             assert tk.was_scored(file, registry.evaluations("digits@best")[0])
     """
-    if not (known := evaluation.details.get("fingerprint")):
+    details = evaluation.details
+    known, worst = details.get("fingerprint"), details.get("worst_cases") or details.get("worst")
+    # Details are merged, so scoring again with an older release leaves the fingerprint behind.
+    if not known or known["indices"] != [each["index"] for each in worst or ()]:
         return False
     group, fields = known["group"], known["fields"]
     try:
         return file.sample_count(group) == known["samples"] and all(
-            _digest(file, group, int(index), fields) == digest
-            for index, digest in known["digests"].items()
+            _digest(file, group, index, fields) == digest
+            for index, digest in zip(known["indices"], known["digests"], strict=True)
         )
     except TensorkeepError:
         return False
@@ -55,7 +58,8 @@ def fingerprint(
         "group": group,
         "fields": [*fields],
         "samples": file.sample_count(group),
-        "digests": {str(index): _digest(file, group, index, fields) for index in indices},
+        "indices": [*indices],
+        "digests": [_digest(file, group, index, fields) for index in indices],
     }
 
 
