@@ -1,9 +1,179 @@
-"""The Predictions view."""
+"""The Predictions view: chooses a sample, a step, and another step or run to set beside it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import streamlit as st
 
 import tensorkeep as tk
-from tensorkeep_dashboard.components.display import title
+from tensorkeep_dashboard.components import pictures, records, url, words
+from tensorkeep_dashboard.components.display import callout, guarded, note, title
+from tensorkeep_dashboard.components.markup import concat, facts, link, muted
 from tensorkeep_dashboard.context import Context
+from tensorkeep_dashboard.views.predictions import cards, painter
+from tensorkeep_dashboard.views.predictions.history import History, histories
+from tensorkeep_dashboard.views.predictions.moments import Moment, Reader, likely_roles
+from tensorkeep_dashboard.views.predictions.painter import Panel
+from tensorkeep_dashboard.views.predictions.roles import Roles
+
+_RECENT_RUNS = 20
+_REFRESH_SECONDS = 3
+_LOGGING = 'run.log_samples("val", {"image": x, "label": y, "prediction": model(x)}, step=step)'
 
 
 def render(context: Context, runs: list[tk.RunInfo]) -> None:
-    title("Predictions")
+    registry = context.registry
+    run = registry.run(_current_run(registry, runs))
+    attached = registry.attachments(run)
+    named = histories(attached)
+    name = url.get("name") or next(iter(named), "")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        heading = st.container()
+        url.picker("Run", "run", [each.ref for each in runs], [], width=300)
+        if named:
+            chosen = url.bind("name", name if name in named else None, keep=["run", "versus"])
+            st.selectbox("Samples", named, label_visibility="collapsed", width=220, **chosen)
+    with heading:
+        about = {
+            "run": link(url.to("run", run=run.ref), run.ref),
+            "logged": words.counted(len(named[name].attachments), "time")
+            if name in named
+            else None,
+        }
+        title(concat(muted(f"{run.name} / "), name) if named else "Predictions", note=facts(about))
+
+    with st.container(), guarded(), ExitStack() as stack:
+        if name in named:
+            _compare(registry, runs, run, Reader(registry, named[name], stack), stack)
+        elif named:
+            callout(f"{run.ref} has no samples named {name}. Choose others above.", "warn")
+        else:
+            callout(f"{run.ref} has logged no samples at a step. Log the same ones now and then:")
+            st.code(_LOGGING, "python", wrap_lines=True)
+    if run.status == "running":
+        records.redraw_on_change(
+            lambda: registry.attachments(run), attached, seconds=_REFRESH_SECONDS
+        )
+
+
+def _current_run(registry: tk.Registry, runs: Sequence[tk.RunInfo]) -> str:
+    """Unless the URL names one, a run that has something to show."""
+    if not url.get("run"):
+        refs = [each.ref for each in runs]
+        last = [ref for ref in refs if ref == st.session_state.get("last-run")]
+        for ref in last + refs[:_RECENT_RUNS]:
+            if histories(registry.attachments(ref)):
+                st.query_params["run"] = ref
+                break
+    return records.current_run(runs)
+
+
+def _compare(
+    registry: tk.Registry,
+    runs: Sequence[tk.RunInfo],
+    run: tk.RunInfo,
+    reader: Reader,
+    stack: ExitStack,
+) -> None:
+    history = reader.history
+    main, side = st.columns([3.4, 1], gap="medium")
+    with main:
+        choices = st.container(horizontal=True)
+        current = _step("Step", "at", history, history.at(url.number("step")))
+        second = st.container()
+    spread = history.overview()
+    # The defaults come from steps that stay the same while the slider moves.
+    known = [reader.moment(each, 0) for each in spread or [history.first, current]]
+    moments = [*known, reader.moment(current, 0)]
+    with choices:
+        roles = _roles(moments, likely_roles(*known))
+        versus = _versus(runs, run)
+    sides = [(reader, current, roles, _classes(run))]
+
+    with second, guarded():
+        if versus == run.ref:
+            step = _step("Other step", "beside", history, history.first)
+            sides.append((reader, step, roles, _classes(run)))
+        elif versus:
+            other = registry.run(versus)
+            theirs = Reader(registry, _history(registry, other, current.name), stack)
+            step = _step(
+                "Step of the other run", "beside", theirs.history, theirs.history.at(current.step)
+            )
+            if url.get("beside"):
+                note(link(url.here(beside=None), "Move with the first slider again"))
+            ends = [theirs.moment(each, 0) for each in (theirs.history.first, step)]
+            moments += ends
+            sides.append((theirs, step, _their_roles(roles, ends), _classes(other)))
+    with side:
+        index = pictures.position("Sample", "sample", max(each.count for each in moments))
+
+    panels = [Panel(r.completed(step, index, own), own, names) for r, step, own, names in sides]
+    strip = [Panel(reader.completed(each, index, roles), roles, _classes(run)) for each in spread]
+    with side:
+        chosen = painter.controls([*panels, *strip])
+        note(link(cards.in_samples(panels[0], index), "Open in Samples"))
+    with main:
+        if any(roles):
+            cards.side_by_side(chosen, panels)
+        elif panels[0].moment.problem:
+            callout(panels[0].moment.problem, "warn")
+        cards.strip(chosen, strip, panels[0], len(history.attachments))
+        cards.other_fields(panels, index)
+
+
+def _step(label: str, name: str, history: History, default: tk.Attachment) -> tk.Attachment:
+    """Draw a slider over the history. The URL holds an id, since two may share a step."""
+    chosen = history.by_id.get(url.get(name), default)
+    if url.get(name) not in ("", chosen.id):
+        shown = history.labels[chosen.id]
+        callout(f"The samples that this link names are gone, so step {shown} is shown.", "warn")
+    if len(history.attachments) > 1:
+        labels, bound = history.labels, url.bind(name, chosen.id)
+        st.select_slider(label, labels, chosen.id, labels.__getitem__, **bound)
+    return chosen
+
+
+def _versus(runs: Sequence[tk.RunInfo], run: tk.RunInfo) -> str:
+    """The run to compare with, which is this one for another step. Its project's come first."""
+    names = {"": "Nothing", run.ref: "Another step"}
+    others = sorted(runs, key=lambda each: each.project != run.project)
+    options = dict.fromkeys([*names, *(each.ref for each in others), url.get("versus")])
+    keep = [name for name in st.query_params if name != "beside"]
+    return url.select(
+        "Compare with", "versus", [*options], text=lambda ref: names.get(ref, ref), keep=keep
+    )
+
+
+def _roles(moments: Sequence[Moment], likely: Roles) -> Roles:
+    names = ["", *sorted({name for moment in moments for name in moment.fields})]
+
+    def choose(role: str) -> str:
+        # How a picture is read and coloured does not carry over to another field.
+        stale = {"input": pictures.FIELD_SETTINGS, "prediction": pictures.OVERLAY_SETTINGS}
+        keep = [name for name in st.query_params if name not in (*stale.get(role, ()), "drawn")]
+        default = getattr(likely, role)
+        return url.select(
+            role.capitalize(), role, names, default=default, text=lambda n: n or "None", keep=keep
+        )
+
+    return Roles(*map(choose, Roles._fields))
+
+
+def _their_roles(ours: Roles, theirs: Sequence[Moment]) -> Roles:
+    """Our fields where the other run has them, and else its own likeliest."""
+    names = {"", *(name for moment in theirs for name in moment.fields)}
+    pairs = zip(ours, likely_roles(*theirs), strict=True)
+    return Roles(*(name if name in names else likely or name for name, likely in pairs))
+
+
+def _history(registry: tk.Registry, run: tk.RunInfo, name: str) -> History:
+    named = histories(registry.attachments(run))
+    if name not in named:
+        has = f" It has {words.clipped(', '.join(named), 200)}." if named else ""
+        raise tk.NotFoundError(f"{run.ref} has no samples named {name}.{has}")
+    return named[name]
+
+
+def _classes(run: tk.RunInfo) -> Sequence[str]:
+    return (run.signature or {}).get("labels") or ()
