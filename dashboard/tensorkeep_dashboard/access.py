@@ -15,11 +15,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorkeep_dashboard.theme import asset
 
-COOKIE = "tensorkeep_session"
+SIGN_OUT = "/sign-out"
 SESSION_SECONDS = 7 * 24 * 3600
 SECONDS_PER_GUESS = 1.0
 _MAX_FORM_BYTES = 4096
 _HEALTH = "/_stcore/health"
+_REFUSED = 1008
 # This makes the browser refuse requests to other hosts, and other sites' frames around the page.
 _CONTENT_POLICY = (
     "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
@@ -38,7 +39,7 @@ class AccessControl:
         self._app = app
         self._hosts = hosts
         self._password = _digest(password) if password else None
-        self._key = secrets.token_bytes(32)
+        self._sessions: dict[bytes, float] = {}  # When each ends, by the digest of its cookie.
         self._guessing = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,10 +55,12 @@ class AccessControl:
         connection = HTTPConnection(scope)
         foreign = self._is_foreign(connection)
         handler: ASGIApp
-        if not foreign and (scope["path"] == _HEALTH or self._is_signed_in(connection)):
-            handler = self._app
+        if not foreign and (scope.get("method"), scope["path"]) == ("POST", SIGN_OUT):
+            handler = self._sign_out(connection)
+        elif not foreign and (scope["path"] == _HEALTH or self._is_signed_in(connection)):
+            handler, receive = self._app, self._while_signed_in(connection, receive, send)
         elif scope["type"] == "websocket":
-            await send({"type": "websocket.close", "code": 1008})
+            await send({"type": "websocket.close", "code": _REFUSED})
             return
         elif foreign:
             handler = PlainTextResponse(
@@ -79,16 +82,25 @@ class AccessControl:
         return origin is not None and origin.partition("://")[2] != connection.headers.get("host")
 
     def _is_signed_in(self, connection: HTTPConnection) -> bool:
-        if self._password is None:
-            return True
-        cookie = connection.cookies.get(COOKIE, "")
-        until = cookie.partition(".")[0]
-        genuine = hmac.compare_digest(_digest(cookie), _digest(self._ticket(until)))
-        return genuine and int(until) > time.time()
+        return self._password is None or self._sessions.get(_ticket(connection), 0) > time.time()
 
-    def _ticket(self, until: str) -> str:
-        """A session cookie's value: when it expires, and a signature of that."""
-        return f"{until}.{hmac.new(self._key, _digest(until), 'sha256').hexdigest()}"
+    def _while_signed_in(self, connection: HTTPConnection, receive: Receive, send: Send) -> Receive:
+        """Closes a WebSocket at its first message after the sign-in has ended."""
+
+        async def checked() -> Message:
+            message = await receive()
+            if message["type"] != "websocket.receive" or self._is_signed_in(connection):
+                return message
+            await send({"type": "websocket.close", "code": _REFUSED})
+            return {"type": "websocket.disconnect", "code": _REFUSED}
+
+        return checked
+
+    def _sign_out(self, connection: HTTPConnection) -> Response:
+        self._sessions.pop(_ticket(connection), None)
+        response = RedirectResponse("./", 303)
+        response.delete_cookie(_cookie(connection))
+        return response
 
     async def _sign_in(self, request: Request) -> Response:
         body = b""
@@ -102,15 +114,31 @@ class AccessControl:
             if not hmac.compare_digest(_digest(guess), self._password or b""):
                 await asyncio.sleep(SECONDS_PER_GUESS)
                 return _form("That is not the password.")
+        ticket, now = secrets.token_urlsafe(32), time.time()
+        self._sessions = {key: end for key, end in self._sessions.items() if end > now}
+        self._sessions[_digest(ticket)] = now + SESSION_SECONDS
         response = RedirectResponse(f"?{request.url.query}", 303)
         response.set_cookie(
-            COOKIE,
-            self._ticket(str(int(time.time()) + SESSION_SECONDS)),
+            _cookie(request),
+            ticket,
             max_age=SESSION_SECONDS,
             httponly=True,
             secure=request.headers.get("origin", "").startswith("https:"),
         )
         return response
+
+
+def _cookie(connection: HTTPConnection) -> str:
+    """The cookie's name. Browsers share cookies among a host's ports, so it differs for each.
+
+    Behind a tunnel only the port in the Host header differs, and behind a proxy only the real one.
+    """
+    address = f"{connection.headers.get('host')} {(connection.scope.get('server') or ())[1:]}"
+    return f"tensorkeep_session_{_digest(address).hex()[:8]}"
+
+
+def _ticket(connection: HTTPConnection) -> bytes:
+    return _digest(connection.cookies.get(_cookie(connection), ""))
 
 
 def _digest(text: str) -> bytes:

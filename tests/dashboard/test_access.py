@@ -14,12 +14,15 @@ from tensorkeep_dashboard import access
 async def greet(websocket):
     await websocket.accept()
     await websocket.send_text("inside")
+    async for text in websocket.iter_text():
+        await websocket.send_text(text)
 
 
-def client(password=None, hosts=None):
+def client(password=None, hosts=None, port=None):
     page = Route("/{path:path}", lambda request: PlainTextResponse("inside"))
     app = Starlette(routes=[page, WebSocketRoute("/stream", greet)])
-    return TestClient(access.AccessControl(app, password=password, hosts=hosts))
+    address = f"http://testserver:{port}" if port else "http://testserver"
+    return TestClient(access.AccessControl(app, password=password, hosts=hosts), address)
 
 
 def streams(client, **headers):
@@ -41,13 +44,40 @@ def test_all_but_the_health_check_needs_the_password():
 def test_an_altered_or_expired_cookie_does_not_sign_in(monkeypatch):
     guarded = client("secret")
     guarded.post("/", data={"password": "secret"})
-    altered = "9" + guarded.cookies[access.COOKIE]
+    ((name, ticket),) = guarded.cookies.items()
     guarded.cookies.clear()
-    assert guarded.get("/", headers={"cookie": f"{access.COOKIE}={altered}"}).status_code == 401
+    assert guarded.get("/", headers={"cookie": f"{name}=9{ticket}"}).status_code == 401
     monkeypatch.setattr(access, "SESSION_SECONDS", -1)
     expired = guarded.post("/", data={"password": "secret"}, follow_redirects=False)
     cookie = expired.headers["set-cookie"].partition(";")[0]
     assert guarded.get("/", headers={"cookie": cookie}).status_code == 401
+
+
+def test_signing_out_ends_the_cookie_and_its_open_stream_but_no_other_sign_in():
+    mine = client("secret")
+    theirs = TestClient(mine.app)
+    for each in (mine, theirs):
+        each.post("/", data={"password": "secret"})
+    ((name, ticket),) = mine.cookies.items()
+    assert mine.post("/sign-out", headers={"origin": "http://other.example"}).status_code == 403
+    with mine.websocket_connect("/stream") as stream:
+        stream.send_text("before")
+        assert [stream.receive_text(), stream.receive_text()] == ["inside", "before"]
+        assert "Sign in" in mine.post("/sign-out").text
+        stream.send_text("after")
+        with pytest.raises(WebSocketDisconnect):
+            stream.receive_text()
+    assert not mine.cookies
+    assert mine.get("/", headers={"cookie": f"{name}={ticket}"}).status_code == 401
+    assert theirs.get("/").text == "inside"
+
+
+def test_two_dashboards_on_one_host_do_not_sign_each_other_out():
+    first, second = (client("secret", port=port) for port in (8501, 8502))
+    second.cookies.jar = first.cookies.jar
+    for each in (first, second):
+        each.post("/", data={"password": "secret"})
+    assert [first.get("/").text, second.get("/").text] == ["inside", "inside"]
 
 
 def test_wrong_guesses_wait_in_one_line(monkeypatch):
