@@ -47,7 +47,8 @@ def serve(
     # web page whose domain was pointed at 127.0.0.1 (DNS rebinding).
     hosts = None if password or behind_proxy else {host, "localhost", "127.0.0.1", "::1"}
     access = Middleware(AccessControl, password=password, hosts=hosts)
-    server = st.App(partial(app.main, context), middleware=[access], lifespan=lifespan)
+    main = partial(app.main, context, sign_out=bool(password))
+    server = st.App(main, middleware=[access], lifespan=lifespan)
     # Streamlit collects garbage after each draw. Freezing keeps the loaded libraries out of that.
     gc.freeze()
     with suppress(KeyboardInterrupt):

@@ -44,6 +44,7 @@ def asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text("utf-8")
 
 
-def styles() -> str:
-    sheets = sorted(sheet.name for sheet in (files(__package__) / "assets/styles").iterdir())
-    return "".join(asset(f"styles/{name}") for name in sheets)
+def bundle(folder: str) -> str:
+    """All the assets in a folder, one after another."""
+    names = sorted(each.name for each in (files(__package__) / "assets" / folder).iterdir())
+    return "".join(asset(f"{folder}/{name}") for name in names)

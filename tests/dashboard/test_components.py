@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tensorkeep_dashboard.components import metrics, records
+from tensorkeep_dashboard.components import metrics, records, words
+from tensorkeep_dashboard.components.charts import Line
 from tensorkeep_dashboard.components.markup import tag
 
 CONFIG = {"optimizer": {"name": "AdamW", "lr": 3e-4}, "sizes": (8, 16), "amp": True, "note": "a b"}
@@ -36,6 +37,40 @@ def test_zooming_in_shows_every_point():
     x = np.arange(1e6)
     (line,) = metrics.curve("loss", x, x, metrics.Settings(0, False, False, 500, 600), "red")
     assert line.x.tolist() == list(range(499, 602))
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "drawn"), [(120, 180, [100, 200]), (350, 400, []), (None, 50, [0, 100])]
+)
+def test_a_zoom_between_two_points_draws_the_line_that_joins_them(start, end, drawn):
+    x = np.array([0.0, 100, 200, 300])
+    (line,) = metrics.curve("loss", x, x, metrics.Settings(0, False, False, start, end), "red")
+    assert line.x.tolist() == drawn
+
+
+@pytest.mark.parametrize(
+    ("values", "remark"),
+    [
+        ([0.01, 1, -np.inf], None),
+        ([0.01, 1, 0], "values ≤ 0 are hidden"),
+        ([-3, -1], "linear: values ≤ 0"),
+        ([2, 3], "linear: narrow range"),
+    ],
+)
+def test_the_log_axis_says_what_it_cannot_show(values, remark):
+    assert metrics.axis_note([Line("loss", np.arange(len(values)), np.array(values))]) == remark
+
+
+def test_thousands_keep_a_decimal():
+    values = [1000.6, 999.96, 999.94, -2275.0, 0.012345678, 2e10]
+    assert [*map(words.number, values)] == [
+        "1,000.6",
+        "1,000",
+        "999.9",
+        "-2,275",
+        "0.01235",
+        "2e+10",
+    ]
 
 
 def test_text_is_escaped_in_children_and_attributes():

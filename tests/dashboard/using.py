@@ -11,6 +11,11 @@ def visit(page, server, view, /, **params):
     page.goto(f"{server.address}/{view}?{urlencode(params, doseq=True)}")
 
 
+def drawn(page):
+    """Wait until a view is on the page, and the server has nothing more to draw."""
+    page.locator("[data-test-script-state=notRunning] h1").wait_for()
+
+
 def params(page):
     return parse_qs(urlsplit(page.url).query)
 
@@ -27,10 +32,14 @@ def press(page, label):
     page.get_by_role("button", name=label).click()
 
 
+def field(page, label):
+    """A widget by its label. One that was replaced lingers until the end of the draw."""
+    return page.get_by_label(label, exact=True).and_(page.locator(":not([data-retained] *)"))
+
+
 def fill(page, label, text):
-    field = page.get_by_label(label, exact=True)
-    field.fill(text)
-    field.press("Enter")
+    field(page, label).fill(text)
+    field(page, label).press("Enter")
 
 
 def train(registry, name, steps, **options):

@@ -54,8 +54,14 @@ def extent(lines: Sequence[Line]) -> tuple[float, float]:
     return (low, high) if low < high else (low - 1, high + 1)
 
 
+def suits_log(lines: Sequence[Line]) -> bool:
+    """A log axis spans whole decades, which would flatten a narrow range."""
+    shown = np.concatenate([line.y[np.isfinite(line.y) & (line.y > 0)] for line in lines])
+    return bool(len(shown) and shown.max() / 4 > shown.min())
+
+
 def zoom_handle(span: tuple[float, float]) -> Html:
-    """Lets `assets/navigation.js` turn a drag over the chart beside it into a range in the URL."""
+    """Lets `assets/scripts/charts.js` turn a drag over the chart beside it into a zoom."""
     return tag("span", data_zoom=f"{span[0]} {span[1]} {_LEFT} {_RIGHT}", hidden="")
 
 
@@ -67,12 +73,14 @@ def lines(
     span: tuple[float, float] | None = None,
     log: bool = False,
     time: bool = False,
+    x_format: str | None = None,
     legend: bool = False,
     markers: Sequence[Marker] = (),
 ) -> None:
-    """Draw a line chart. With `time`, x is in milliseconds.
+    """Draw a line chart. With `time`, x is in milliseconds, and is shown in UTC.
 
-    NaN and infinities leave a gap in their line, and a mark at the top of the chart.
+    `x_format` spells x in the tooltip, in the manner of printf. NaN and infinities leave a gap in
+    their line, and a mark at the top of the chart.
     """
     frames = []
     series: list[dict[str, Any]] = []
@@ -85,17 +93,19 @@ def lines(
         frames.append(pd.DataFrame({"x": x, "y": y}))
         series.append(_line_series(line, len(series), sparse=len(kept) < SPARSE))
     sizes = pd.concat(frames)["y"].abs().dropna()
-    floor, peak = (sizes.min(), sizes.max()) if len(sizes) else (1, 1)
+    peak = sizes.max() if len(sizes) else 1
+    whole = all((frame["x"] % 1 == 0).all() for frame in frames)
+    x_format = "{value} UTC" if time else x_format or ("%,d" if whole else "%.6g")
     low, high = span or extent(drawn)
     ticks = [marker for marker in markers if not marker.label and low <= marker.x <= high]
     series += [
         _edge_series("NaN or infinite", sorted(set(gaps)), 1, theme.BAD, "diamond"),
         _edge_series("Checkpoint", [marker.x for marker in ticks], 0, theme.GOOD, "triangle"),
-        _vertical_lines([marker for marker in markers if marker.label]),
+        _vertical_lines([marker for marker in markers if marker.label], (low + high) / 2),
     ]
     option = {
         "animation": False,
-        "useUTC": False,
+        "useUTC": True,
         "grid": _grid(top=36 if legend else 18),
         "legend": {"show": legend, "top": 0, "data": [line.name for line in drawn]},
         "tooltip": {"trigger": "axis", "confine": True},
@@ -107,12 +117,12 @@ def lines(
             "minInterval": 1,
             "splitLine": {"show": False},
             "axisLine": {"onZero": False},
-            "axisLabel": {"showMinLabel": False, "showMaxLabel": False},
+            "axisLabel": {"showMinLabel": False, "showMaxLabel": False, "hideOverlap": True},
+            "axisPointer": {"label": {"formatter": x_format}},
         },
         "yAxis": [
             {
-                # A log axis spans whole decades, which would flatten a narrow range.
-                "type": "log" if log and peak > 4 * floor else "value",
+                "type": "log" if log else "value",
                 "scale": True,
                 "splitNumber": 4,
                 "axisLabel": {} if 0.001 <= peak < 1e5 or not peak else {"formatter": "%.1e"},
@@ -184,12 +194,16 @@ def _edge_series(name: str, xs: list[float], y: int, colour: str, symbol: str) -
     }
 
 
-def _vertical_lines(markers: Sequence[Marker]) -> dict[str, Any]:
+def _vertical_lines(markers: Sequence[Marker], middle: float) -> dict[str, Any]:
+    """Their labels run towards the `middle`, clear of the axis and of the chart's edge."""
     rules = {
         "silent": True,
         "symbol": "none",
         "lineStyle": {"color": theme.WARN},
         "label": {"formatter": "{b}", "color": theme.WARN, "distance": 2, "fontSize": 11},
-        "data": [{"xAxis": marker.x, "name": marker.label} for marker in markers],
+        "data": [
+            {"xAxis": m.x, "name": m.label, "label": {"align": "left" if m.x < middle else "right"}}
+            for m in markers
+        ],
     }
     return {"type": "line", "yAxisIndex": 1, "data": [], "markLine": rules}

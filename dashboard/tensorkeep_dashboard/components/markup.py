@@ -1,8 +1,9 @@
 """Builds HTML. Whatever is not `Html` already is escaped, so a user's text stays text."""
 
 import html
-from collections.abc import Mapping
-from typing import Literal
+import json
+from collections.abc import Iterable, Mapping
+from typing import Literal, Self
 
 Tone = Literal["", "accent", "good", "warn", "bad"]
 
@@ -11,6 +12,20 @@ class Html(str):
     """Text that is markup already."""
 
     __slots__ = ()
+
+
+class Change(str):
+    """An address that differs from the page's own in the parameters `names`.
+
+    A link to it changes only those, so it keeps what the user has chosen since it was drawn.
+    """
+
+    names: list[str]
+
+    def __new__(cls, address: str, names: Iterable[str] = ()) -> Self:
+        change = super().__new__(cls, address)
+        change.names = list(names)
+        return change
 
 
 def concat(*parts: object) -> Html:
@@ -36,8 +51,9 @@ def _escape(part: object) -> str:
 
 
 def link(href: str, *children: object, style: str = "", **attributes: object) -> Html:
-    """A link that `assets/navigation.js` follows without loading the page again."""
-    return tag(f"a.{style}", *children, href=href, data_link="", **attributes)
+    """A link that `assets/scripts/navigation.js` follows without loading the page again."""
+    changed = json.dumps(href.names) if isinstance(href, Change) else ""
+    return tag(f"a.{style}", *children, href=href, data_link=changed, **attributes)
 
 
 def muted(text: object) -> Html:

@@ -1,12 +1,13 @@
 """A metric's chart, for one run or several, and the controls that all such charts share."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
-import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.components import charts, url
@@ -26,34 +27,39 @@ class Settings:
     end: float | None
 
 
-def series_of(
-    registry: tk.Registry,
-    run: tk.RunInfo,
-    metric: str,
-    saved: Sequence[tk.Checkpoint] | None = None,
-) -> tk.Series:
-    """What a metric's chart shows: the logged points, or else the results on the checkpoints.
-
-    It is empty if the run has neither. `saved` spares looking up the run's checkpoints again.
-    """
+def series_of(registry: tk.Registry, run: tk.RunInfo, metric: str) -> tk.Series:
+    """What a metric's chart shows: its logged points, else its results. It may be empty."""
     if metric in run.metrics:
         return registry.series(run, metric)
-    saved = registry.checkpoints(run) if saved is None else saved
-    # Of two checkpoints at one step the later one counts, as of two logged points.
-    latest = {each.step: each for each in saved if metric in each.metrics}
-    scored = [latest[step] for step in sorted(latest)]
-    return tk.Series(
-        np.array([each.step for each in scored], np.int64),
-        np.array([each.metrics[metric] for each in scored], np.float64),
-        np.array([each.created.timestamp() for each in scored], np.float64),
-    )
+    return results_of(registry, run, registry.checkpoints(run)).get(metric, _series([]))
 
 
-def controls(*, time: str = "Time") -> Settings:
+def results_of(
+    registry: tk.Registry, run: tk.RunInfo, saved: Sequence[tk.Checkpoint]
+) -> dict[str, tk.Series]:
+    """The metrics that a run has not logged, but that were recorded on its checkpoints.
+
+    `Registry.results` has no NaN, which a chart should mark, so those come from `saved`.
+    """
+    points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
+    for name, found in registry.results(run).items():
+        points[name] += zip(found.steps, found.values, found.times, strict=True)
+    for each in saved:
+        for name, value in each.metrics.items():
+            if math.isnan(value):
+                points[name].append((each.step, value, each.created.timestamp()))
+    return {name: _series(found) for name, found in points.items() if name not in run.metrics}
+
+
+def _series(points: Sequence[tuple[int, float, float]]) -> tk.Series:
+    columns = np.array(sorted(points, key=itemgetter(0)), "i8, f8, f8")
+    return tk.Series(columns["f0"], columns["f1"], columns["f2"])
+
+
+def controls(*, time: str = "Time (UTC)") -> Settings:
     """Draw the charts' controls, inside a horizontal container. `time` labels the time axis."""
     # A zoom in steps means nothing in time, so changing the axis drops it.
-    zoomless = [name for name in st.query_params if name not in ("from", "to")]
-    axis = url.switch("X axis", "x", {"step": "Step", "time": time}, keep=zoomless)
+    axis = url.switch("X axis", "x", {"step": "Step", "time": time}, drop=("from", "to"))
     scale = url.switch("Y axis", "y", {"linear": "Linear", "log": "Log"})
     smoothing = url.fraction("Smoothing", "smoothing", 0, high=0.99, width=170)
     return Settings(smoothing, scale == "log", axis == "time", url.number("from"), url.number("to"))
@@ -78,12 +84,12 @@ def curve(name: str, x: Positions, y: Values, settings: Settings, colour: str) -
 
     The whole series is smoothed before it is cut, so that zooming does not change the values.
     """
-    inside = np.flatnonzero(
-        (x >= (-math.inf if settings.start is None else settings.start))
-        & (x <= (math.inf if settings.end is None else settings.end))
+    started = np.flatnonzero(x >= (-math.inf if settings.start is None else settings.start))
+    unended = np.flatnonzero(x <= (math.inf if settings.end is None else settings.end))
+    # One point beyond each end, so that the line reaches the edges, even between two points.
+    part = (
+        slice(max(started[0] - 1, 0), unended[-1] + 2) if len(started) * len(unended) else slice(0)
     )
-    # One point beyond each end, so that the line runs to the chart's edges.
-    part = slice(max(inside[0] - 1, 0), inside[-1] + 2) if len(inside) else slice(0)
     layers = [(name, y, False)]
     # A few points have no noise to remove: an average would only lag behind them.
     if settings.smoothing and len(y) >= charts.SPARSE:
@@ -93,6 +99,14 @@ def curve(name: str, x: Positions, y: Values, settings: Settings, colour: str) -
         kept = charts.thin(values[part])
         lines.append(Line(label, x[part][kept], values[part][kept], colour, faint))
     return lines
+
+
+def axis_note(lines: Sequence[Line]) -> str | None:
+    """Where a chart is not all that Log promises, a few words that say how."""
+    unshowable = any((line.y[np.isfinite(line.y)] <= 0).any() for line in lines)
+    if charts.suits_log(lines):
+        return "values ≤ 0 are hidden" if unshowable else None
+    return "linear: values ≤ 0" if unshowable else "linear: narrow range"
 
 
 def chart(
@@ -108,19 +122,15 @@ def chart(
     high = max([high, *(marker.x for marker in markers)])
     low = low if settings.start is None else settings.start
     high = max(high if settings.end is None else settings.end, low + 1)
-    section(metric, charts.zoom_handle((low, high)))
+    log = settings.log and charts.suits_log(lines)
+    remark = axis_note(lines) if settings.log else None
+    section(metric, concat(remark, charts.zoom_handle((low, high))))
     charts.lines(
         lines,
         key=f"chart-{metric}",
         span=(low, high),
-        log=settings.log,
+        log=log,
         time=dates,
+        x_format="%,.1f s" if settings.time else "step %,d",
         markers=markers,
     )
-
-
-def lower_is_better(metric: str) -> bool:
-    """Guess from a metric's name whether it is one to minimize."""
-    words = ("loss", "err", "mse", "mae", "nll", "perplexity", "ppl", "wer", "cer", "fid", "dist")
-    parts = "".join(c if c.isalpha() else " " for c in metric.lower()).split()
-    return any(part.startswith(words) or part.endswith(("loss", "mse", "error")) for part in parts)

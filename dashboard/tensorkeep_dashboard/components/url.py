@@ -7,12 +7,18 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
+from tensorkeep_dashboard.components import mirrors
 from tensorkeep_dashboard.components.display import show
-from tensorkeep_dashboard.components.markup import Html, concat, link, muted, tag
+from tensorkeep_dashboard.components.markup import Change, Html, concat, link, muted, tag
 
 
 def get(name: str, default: str = "") -> str:
     return st.query_params.get(name, default)
+
+
+def values(name: str) -> list[str] | None:
+    """A list from the URL: empty for `name=`, and None if the URL does not have it."""
+    return [*filter(None, st.query_params.get_all(name))] if name in st.query_params else None
 
 
 def number(name: str, default: float | None = None) -> float | None:
@@ -42,34 +48,28 @@ def to(view: str, /, **params: object) -> str:
 
 def here(**changes: object) -> str:
     """This address with some parameters changed; None removes one."""
-    params = {name: st.query_params.get_all(name) for name in st.query_params} | changes
-    return "?" + to("", **params).partition("?")[2]
+    return Change("?" + to("", **mirrors.current() | changes).partition("?")[2], changes)
 
 
 def bind(
-    name: str, value: object, *, keep: Sequence[str] | None = None, twin: bool = False
+    name: str,
+    value: object,
+    *,
+    keep: Sequence[str] | None = None,
+    drop: Sequence[str] = (),
+    twin: bool = False,
 ) -> dict[str, Any]:
     """The arguments that make a widget show `value`, and write a change to the URL.
 
-    With `keep`, a change drops every parameter that is not listed, because it described the old
-    choice. Pass `twin` for the second of two widgets that share a parameter.
+    A change removes the parameters that described the old choice: those in `drop`, and with `keep`
+    all that are not listed. Pass `twin` for the second of two widgets that share a parameter. A
+    number box can be emptied only if it is also given `value=None`.
     """
-    key = f"url-{name}-twin" if twin else f"url-{name}"
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value
 
-    def write() -> None:
-        chosen = st.session_state[key]
-        params: dict[str, Any] = {
-            other: st.query_params.get_all(other)
-            for other in st.query_params
-            if other != name and (keep is None or other in keep)
-        }
-        if chosen is not None:
-            params[name] = int(chosen) if isinstance(chosen, bool) else chosen
-        st.query_params.from_dict(params)
+    def drops(other: str) -> bool:
+        return other in drop or (keep is not None and other not in keep)
 
-    return {"key": key, "on_change": write}
+    return mirrors.mirror(f"url-{name}-twin" if twin else f"url-{name}", name, value, drops)
 
 
 def picker(
@@ -100,11 +100,12 @@ def switch(
     name: str,
     options: Mapping[str, str],
     keep: Sequence[str] | None = None,
+    drop: Sequence[str] = (),
     **style: Any,
 ) -> str:
     """A row of buttons with one pressed; `options` maps each value to its label."""
     value = one_of(name, list(options))
-    style |= bind(name, value, keep=keep)
+    style |= bind(name, value, keep=keep, drop=drop)
     st.segmented_control(label, options, format_func=options.__getitem__, required=True, **style)
     return value
 
@@ -115,9 +116,9 @@ def tabs(options: Mapping[str, str], *, keep: Sequence[str] = ()) -> str:
     Changing tab drops every parameter that is not in `keep`.
     """
     chosen = one_of("tab", list(options))
-    kept = dict.fromkeys(st.query_params) | {name: get(name) or None for name in keep}
+    dropped = dict.fromkeys(name for name in st.query_params if name not in keep)
     links = (
-        link(here(**kept | {"tab": tab}), text, aria_current="page" if tab == chosen else None)
+        link(here(**dropped | {"tab": tab}), text, aria_current="page" if tab == chosen else None)
         for tab, text in options.items()
     )
     show(tag("nav.tabs", *links))
@@ -137,7 +138,8 @@ def slider(label: str, name: str, count: int, default: int = 0, **style: Any) ->
     """Draw a slider over the positions from 0 to `count` - 1, and return the chosen one."""
     value = integer(name, 0, count - 1, default)
     if count > 1:
-        st.slider(label, 0, count - 1, **bind(name, value), **style)
+        # A slider whose range changes starts again from its default, so that is the value too.
+        st.slider(label, 0, count - 1, value, **bind(name, value), **style)
     return value
 
 
@@ -158,7 +160,8 @@ def page(name: str, count: int, size: int) -> tuple[slice, Html | None]:
 
     def step(text: str, target: int) -> Html:
         there = 1 <= target <= last and target != current
-        return concat(link(here(**{name: target}), text) if there else muted(text), "\u2003")
+        address = here(**{name: target})
+        return concat(link(address, text, style="pager") if there else muted(text), "\u2003")
 
     span = f"{shown.start + 1:,}–{shown.stop:,} of {count:,}\u2003"
     back = concat(step("First", 1), step("Previous", current - 1))

@@ -17,7 +17,7 @@ def number(value: float | None) -> str:
         return "NaN"
     if math.isinf(value):
         return "∞" if value > 0 else "−∞"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
+    return f"{value:,.1f}".removesuffix(".0") if 999.95 <= abs(value) < 1e10 else f"{value:.4g}"
 
 
 def numbers(values: Mapping[str, float]) -> dict[str, str]:

@@ -1,37 +1,12 @@
-// Links and zooming only change the URL. Streamlit redraws on popstate, with no page load.
-if (!window.tensorkeepNavigation) {
-  window.tensorkeepNavigation = true;
-
-  const go = (url) => {
-    if (url.pathname !== location.pathname) {
-      document.querySelector('[data-testid="stMain"]')?.scrollTo(0, 0);
-    }
-    history.pushState({}, "", url);
-    window.dispatchEvent(new PopStateEvent("popstate"));
-  };
-
-  document.addEventListener("click", (event) => {
-    const link = event.target.closest("a[data-link]");
-    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    const { toggle, value } = link.dataset;
-    // A tick starts from the address bar, not from its link, so that quick clicks add up.
-    const url = new URL(toggle ? location.href : link.href);
-    if (toggle) {
-      const ticked = url.searchParams.has(toggle, value);
-      url.searchParams[ticked ? "delete" : "append"](toggle, value);
-      link.setAttribute("aria-checked", !ticked);
-    }
-    go(url);
-  });
-
+// A drag across a chart zooms in, by way of the URL, and a redrawn chart keeps its tooltip.
+{
   const zoom = (from, to) => {
     const url = new URL(location.href);
     for (const [name, value] of Object.entries({ from, to })) {
       if (value === undefined) url.searchParams.delete(name);
       else url.searchParams.set(name, value);
     }
-    go(url);
+    tensorkeep.go(url);
   };
 
   const handleOf = (target) =>
@@ -68,4 +43,14 @@ if (!window.tensorkeepNavigation) {
     document.addEventListener("mousemove", stretch, true);
     document.addEventListener("mouseup", finish, { once: true, capture: true });
   });
+
+  // A chart forgets the pointer when it gets new points, and its label is set again each time.
+  let pointer;
+  document.addEventListener("mousemove", (event) => (pointer = event), true);
+  new MutationObserver((changes) => {
+    const canvas = document.querySelector(".stEChartsChart:hover canvas");
+    if (pointer && changes.some((change) => change.target.contains(canvas))) {
+      canvas.dispatchEvent(new MouseEvent("mousemove", pointer));
+    }
+  }).observe(document.body, { subtree: true, attributeFilter: ["aria-label"] });
 }
