@@ -92,6 +92,23 @@ def test_an_emptied_list_stays_empty_in_place_of_its_default():
     assert app.query_params in ({"pick": ""}, {"pick": [""]})
 
 
+def test_a_button_can_put_back_the_url_that_a_widget_replaced():
+    def view():
+        import streamlit as st
+
+        from tensorkeep_dashboard.components import mirrors, url
+
+        with mirrors.in_step():
+            url.search("Search")
+            st.button("Ask")
+            st.button("Clear", on_click=st.query_params.clear)
+
+    app = AppTest.from_function(view, default_timeout=30).run()
+    app.text_input[0].input("loss").run()
+    assert app.button[0].click().run().text_input[0].value == "loss"
+    assert app.button[1].click().run().text_input[0].value == ""
+
+
 def test_a_list_keeps_its_place_and_filters_and_every_view_keeps_the_dark(
     browser, server, shared_registry
 ):

@@ -4,7 +4,7 @@ Left alone, Streamlit loses changes in three ways:
 
 - Each request carries the URL as the browser has it. One that is sent before the answer to a click
   arrives, such as a live page's poll or a second click, brings back the URL from before the click.
-  So the URLs that were replaced are remembered, and one counts again only after a link or Back.
+  So the URLs that were replaced are ignored, until the browser has caught up or follows a link.
 - A request stops the draw in progress wherever it is, even before a widget's callback, which is
   then never called. So changes are found by comparing values, at the start of every draw.
 - After a value is sent to a widget, requests still carry its old one for a while, which looks like
@@ -14,6 +14,7 @@ Streamlit's own `bind="query-params"` does not serve: it puts labels in the URL,
 defaults and unknown values out of it, and lets nothing else change a bound parameter.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ import streamlit as st
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 Params = dict[str, list[str]]
+# No request is later than this. After it, a dialog or a callback may put back a replaced URL.
+_LATE_SECONDS = 5
 
 
 @dataclass
@@ -51,15 +54,15 @@ class _Tab:
 
     Attributes:
         params: What its URL should hold.
-        replaced: What it held before, since the last link or Back.
-        delivered: Whether a draw has ended since `params` changed, so that the browser gets them.
+        replaced: What it held before, while requests may still bring that.
+        delivered: When the first draw after a change of `params` ended, so the browser got them.
         writer: The request that last sent them.
     """
 
     view: str = ""
     params: Params = field(default_factory=dict)
     replaced: deque[Params] = field(default_factory=lambda: deque(maxlen=50))
-    delivered: bool = True
+    delivered: float | None = None
     writer: object = None
     mirrors: dict[str, _Mirror] = field(default_factory=dict)
     renewals: int = 0
@@ -67,7 +70,7 @@ class _Tab:
     def move_to(self, params: Params) -> None:
         if params != self.params:
             self.replaced.append(self.params)
-            self.params, self.delivered = params, False
+            self.params, self.delivered = params, None
 
 
 def current() -> Params:
@@ -101,17 +104,20 @@ def in_step() -> Iterator[None]:
         tab.move_to(current())
     for each, value in _held(tab):
         each.shown, each.delivered = value, True
-    tab.delivered = True
+    tab.delivered = tab.delivered or time.monotonic()
 
 
 def _settle() -> None:
     """Work out the URL from the request's and from the widgets that the user has changed."""
     request, tab, arrived = get_script_run_ctx(), _tab(), current()
     assert request is not None
-    late = arrived == tab.params or arrived in tab.replaced
-    if request.is_history_navigation or request.page_script_hash != tab.view or not late:
-        tab.view, tab.params, tab.delivered = request.page_script_hash, arrived, True
+    if tab.delivered and time.monotonic() > tab.delivered + _LATE_SECONDS:
         tab.replaced.clear()
+    if request.is_history_navigation or request.page_script_hash != tab.view:
+        tab.view, tab.params, tab.delivered = request.page_script_hash, arrived, time.monotonic()
+        tab.replaced.clear()
+    elif arrived not in tab.replaced:
+        tab.move_to(arrived)
     # No call in this loop reaches Streamlit, so a draw cannot be stopped halfway through it.
     for each, value in _held(tab):
         if value != each.shown:
@@ -119,6 +125,8 @@ def _settle() -> None:
             each.delivered = True
             kept = {k: v for k, v in tab.params.items() if k != each.name and not each.drops(k)}
             tab.move_to(kept if value is None else kept | {each.name: _spelled(value)})
+    if tab.delivered and tab.params == arrived:
+        tab.replaced.clear()  # The browser has caught up.
     # After a change and its undoing, the request's URL is right but is about to be replaced.
     # It is written no more often than needed, since a late write would undo a link.
     if tab.params != arrived or not (tab.delivered or tab.writer is request):
