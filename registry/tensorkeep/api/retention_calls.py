@@ -106,9 +106,8 @@ class RetentionCalls(Calls):
                 f"`expected` is the Plan that `preview_policy` returned; got {expected!r:.80}."
             )
         await_saves(parsed := parse_target(self._name(target)))
-        return self._backend.retention.apply_policy(
-            parsed, keep, expected and fingerprint(expected)
-        )
+        confirmed = None if expected is None else fingerprint(expected)
+        return self._backend.retention.apply_policy(parsed, keep, confirmed)
 
     def explain(self, target: str | RunInfo | Run | None = None) -> records.Plan:
         """Say why each checkpoint is kept, and what the stored policies would remove.

@@ -24,7 +24,8 @@ def render(context: Context, items: Sequence[tk.Trashed]) -> None:
     # Nothing of a removed run comes back without it, so its row stands for all of that.
     inside = Counter(records.run_of(item.checkpoint) for item in items)
     own = [item for item in items if records.run_of(item.checkpoint) not in runs]
-    entries = sorted([*own, *runs.values()], key=lambda entry: entry.removed)[::-1]
+    entries: list[_Entry] = [*own, *runs.values()]
+    entries = sorted(entries, key=lambda entry: entry.removed)[::-1]
     if not entries:
         callout("The trash is empty. What is removed waits here for 24 hours.")
         return
@@ -55,7 +56,11 @@ def _name(entry: _Entry) -> str:
     if isinstance(entry, tk.TrashedRun):
         return entry.ref
     saved = entry.checkpoint
-    return f"{entry.attachment} of {records.run_of(saved)}" if entry.attachment else str(saved)
+    if entry.attachment is None:
+        return str(saved)
+    # One without a step reads as step 0, so that is not shown.
+    step = f", step {saved.step:,}" if saved.step else ""
+    return f"{entry.attachment} of {records.run_of(saved)}{step}"
 
 
 def _row(context: Context, entry: _Entry, inside: Counter[str]) -> None:
