@@ -95,6 +95,11 @@ def test_fields_stay_in_step_whichever_is_chosen(viewed):
     assert (view.box("Slice, typed").value, len(marked(view.picture[1]))) == (1, 3)
 
 
+def test_an_overlay_that_a_sample_lacks_is_named(viewed):
+    view = viewed({"0/image": np.ones((6, 6)), "0/mask": np.eye(6)}, overlay="guess")
+    assert "guess cannot be laid over this image." in view.text
+
+
 def test_a_link_that_counts_the_arrays_own_axes_cuts_there(viewed):
     view = viewed({"x": scan()[1]}, view="tree", path="x", across="1", axis1="8")
     assert np.argwhere(view.picture[0][..., 0]).tolist() == [[3, 1]]

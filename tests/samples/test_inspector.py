@@ -223,3 +223,11 @@ def test_every_public_file_opens_and_each_dataset_is_read_or_says_why_not():
         "h5web_classic.h5",
         "tloop.h5",
     }
+
+
+def test_one_voxel_of_a_brain_scan_counts_in_its_statistics(tmp_path):
+    with h5py.File(tmp_path / "scan.h5", "w") as file:
+        file.create_dataset("label", (240, 240, 155), "u1", chunks=True)[3, 200, 7] = 4
+    with Inspector(tmp_path / "scan.h5") as file:
+        stats = file.statistics("label")
+    assert (stats.max, stats.partial) == (4, False)

@@ -24,7 +24,8 @@ from tensorkeep.samples.storage import check_filters, check_sources, filters
 from tensorkeep.samples.surroundings import Surroundings, datasets_near, sets_in, surroundings
 from tensorkeep.samples.walk import Tree, as_corrupt, join, link_target, member_names, path_parts
 
-_EXACT_STATISTICS = 2**23
+# Enough for a 240×240×155 scan, in whose label evenly spaced blocks could miss a lesion.
+_EXACT_STATISTICS = 10_000_000
 _BLOCKS, _BLOCK_VALUES = 32, 2**16
 
 
@@ -239,7 +240,7 @@ class Inspector:
 
         Returns:
             The range, mean, spread and histogram, without NaN, infinities and the `_FillValue`.
-            Above about 8 million values they come from evenly spaced blocks, and are `partial`.
+            Above 10 million values they come from evenly spaced blocks, and are `partial`.
 
         Raises:
             NotFoundError: Nothing is at `path`.

@@ -1,11 +1,13 @@
 """The controls that say how pictures look. Each may be drawn once on a page."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from tensorkeep_dashboard.components import url, words
 from tensorkeep_dashboard.components.display import note
@@ -30,12 +32,13 @@ def position(
     *,
     value: int | None = None,
     clears: Iterable[str] = (),
-    bare: bool = False,
+    labelled: bool = True,
+    steppers: bool = False,
 ) -> int:
     """Draw a slider from 0 to `count` - 1 with a box to type in, and return the position.
 
-    A `value` overrides the URL's, and a change removes the parameters in `clears`. A `bare` one
-    has no label, and its box has room for the buttons that step.
+    A `value` overrides the URL's, and a change removes the parameters in `clears`. With
+    `steppers` the box is wide enough for Streamlit to give it buttons.
     """
     if count < 2:
         return 0
@@ -43,13 +46,13 @@ def position(
         value = url.integer(name, 0, count - 1, default)
     keep = [other for other in st.query_params if other not in clears] if clears else None
     with st.container(
-        horizontal=True, vertical_alignment="center" if bare else "bottom", wrap=False
+        horizontal=True, vertical_alignment="bottom" if labelled else "center", wrap=False
     ):
-        shown: Any = "collapsed" if bare else "visible"
+        shown: Any = "visible" if labelled else "collapsed"
         slider = url.bind(name, value, keep=keep)
         st.slider(label, 0, count - 1, value, label_visibility=shown, **slider)
         typed = url.bind(name, value, keep=keep, twin=True)
-        width = (120 if bare else 48) + 9 * len(str(count))
+        width = (120 if steppers else 48) + 9 * len(str(count))
         st.number_input(
             f"{label}, typed", 0, count - 1, width=width, label_visibility="collapsed", **typed
         )
@@ -57,12 +60,20 @@ def position(
 
 
 def controls(
-    image: Field, beside: Iterable[Field] = (), *, contrast: bool = True, side_by_side: bool = True
+    image: Field,
+    beside: Iterable[Field] = (),
+    *,
+    contrast: bool = True,
+    side_by_side: bool = True,
+    sliders: DeltaGenerator | None = None,
 ) -> Look:
-    """Draw the controls for the channel, the slice and, with `contrast`, the colours."""
+    """Draw the controls for the channel, the slice and, with `contrast`, the colours.
+
+    `sliders` is another place for those that move through the image, such as right under it.
+    """
     choices = {axes.channels: str(axes) for axes in readings_of(image, beside)}
     look = Look(url.one_of("channels", list(choices)))
-    look = _cut(image, look)
+    look = _cut(image, look, sliders)
     if look.colour_map_of(image) != "labels" or url.get("colours") in pixels.COLOUR_MAPS:
         look = replace(look, channel=_channel(image, look, side_by_side))
     if len(choices) > 1:
@@ -110,7 +121,12 @@ def layer_controls(
     # A mask of the valid pixels covers nearly all of them, and would only tint the image.
     masks = [n for n in exact if others[n].named(*MASK_WORDS) and not others[n].named("valid")]
     masks.sort(key=lambda name: others[name].named("pred"))
-    default = masks[:1] if not image.named(*MASK_WORDS, "pred") else []
+    default = [
+        name
+        for name in masks[:1]
+        if not image.named(*MASK_WORDS, "pred")
+        and survey(others[name], look.plane(image).through(fitting[name])).kind != "heat"
+    ]
     if name := _choose("Mask or heat map", "overlay", [*fitting], default, OVERLAY_SETTINGS):
         layers.append(overlay_controls(image, look, others[name], fullest=fullest))
     candidates = [name for name, other in others.items() if other.are_points]
@@ -131,7 +147,7 @@ def cut_parameters(image: Field, look: Look) -> dict[str, int]:
     return {"along": plane.across + 3, _parameter(plane.across): plane.position(plane.across)}
 
 
-def _cut(image: Field, look: Look) -> Look:
+def _cut(image: Field, look: Look, sliders: DeltaGenerator | None) -> Look:
     """Draw the controls that say where the image is cut.
 
     `across` and `axis0`, `axis1`, … count the array's own axes. They are read as defaults, but
@@ -147,7 +163,8 @@ def _cut(image: Field, look: Look) -> Look:
     positions = {}
     for axis, label, name in _cuts(plane):
         start = url.integer(f"axis{spatial[axis]}", 0, grid[axis] - 1, plane.position(axis))
-        chosen = position(label, name, grid[axis], start)
+        with sliders or nullcontext():
+            chosen = position(label, name, grid[axis], start, steppers=bool(sliders))
         # Until the user chooses, each volume of a gallery is cut in its own middle.
         if url.get(name) or chosen != plane.position(axis):
             positions[axis] = chosen
@@ -219,9 +236,12 @@ def _choose(
         return ""
     keep = [other for other in st.query_params if other not in clears]
     default = likely[0] if likely else ""
-    return url.select(
+    chosen = url.select(
         label, name, ["", *options], default=default, text=lambda n: n or "None", keep=keep
     )
+    if url.get(name, chosen) != chosen:
+        note(f"{url.get(name)} cannot be laid over this image.")
+    return chosen
 
 
 def _is_adjacency(field: Field, covers_image: bool) -> bool:

@@ -63,7 +63,13 @@ def _heading(samples: SampleSet, sample: tk.Sample, index: int) -> None:
             )
         with st.container(width=480):
             pictures.position(
-                "Sample", "sample", samples.count, value=index, clears=["name"], bare=True
+                "Sample",
+                "sample",
+                samples.count,
+                value=index,
+                clears=["name"],
+                labelled=False,
+                steppers=True,
             )
 
 

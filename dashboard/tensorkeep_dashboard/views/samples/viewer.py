@@ -31,6 +31,7 @@ def view(field: Field, fields: Mapping[str, Field]) -> pictures.Look | None:
         callout("A null dataset: it has a type but no values." if null else "It holds no values.")
         return None
     stage, side = st.columns([2.1, 1], gap="medium")
+    shown, sliders = stage.container(), stage.container()
     kind = field.views[0]
     with side:
         if len(field.views) > 1:
@@ -38,11 +39,11 @@ def view(field: Field, fields: Mapping[str, Field]) -> pictures.Look | None:
         look, layers = None, []
         with guarded():
             if kind == "image":
-                look = pictures.controls(field, fields.values())
+                look = pictures.controls(field, fields.values(), sliders=sliders)
                 layers = pictures.layer_controls(field, look, fields)
         index = _window(field, kind) if kind in ("line", "table") else ()
     with stage:
-        with guarded():
+        with shown, guarded():
             if look:
                 picture = pictures.draw(field, look, *layers, height=480)
                 show(picture.html, pictures.legend(picture.keys))
@@ -143,7 +144,7 @@ def _statistics(field: Field, look: pictures.Look | None) -> None:
     if look and axes and axes.channel_count > 1 and isinstance(look.channel, int):
         stats, scope = field.statistics(axes.channel_axis, look.channel), f"channel {look.channel}"
     else:
-        stats, scope = field.statistics(), "all slices" if axes and axes.is_volume else None
+        stats, scope = field.statistics(), "the volume" if axes and axes.is_volume else None
     summary = {"min": stats.min, "max": stats.max, "mean": stats.mean, "population std": stats.std}
     apart = {"NaN": stats.nan, "infinite": stats.infinite, "fill value": stats.fill}
     show(
