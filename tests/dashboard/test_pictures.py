@@ -260,6 +260,13 @@ def test_other_fields_follow_the_slice_and_the_fullest_is_found(stored):
     assert look.following(image, half).positions[-3] == 3
 
 
+def test_the_fullest_slice_of_a_large_volume_may_hold_one_voxel(stored):
+    label = np.zeros((70, 128, 128), "u1")
+    label[9, 51, 77] = 1
+    (mask,) = stored(label=label)
+    assert Look().at_fullest(mask, mask).positions == {-3: 9}
+
+
 def test_a_slice_of_tiny_probabilities_does_not_glow(stored):
     chance = np.random.default_rng(0).random((5, 8, 8)) * 1e-4
     chance[0, 1, 1] = 0.5

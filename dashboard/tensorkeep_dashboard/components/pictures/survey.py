@@ -19,6 +19,7 @@ Kind = Literal["mask", "regions", "heat"]
 _WHOLE_VALUES = 2**24
 _READ_VALUES = 2**22
 _VISITED_VALUES = 2**26
+_SORTED_VALUES = 2**20
 _FEW_LABELS = 20
 
 
@@ -64,14 +65,14 @@ def _survey(
     low, high = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
     if math.isnan(low):
         return Survey(0, 1, 1, "heat", slices[0])
-    # A million values are enough to tell where a mask is, and what kind.
-    step = math.ceil(math.sqrt(values.size / 2**20))
-    some = np.nan_to_num(values[:, ::step, ::step], nan=min(low, 0))
-    classes = some.shape[-1] > 1 and (low < 0 or _sum_to_one(some[0]))
-    marked = some.argmax(-1) > 0 if classes else (some >= 0.5).any(-1)
-    counts = marked.sum((1, 2))
+    values = np.nan_to_num(values, copy=False, nan=min(low, 0))
+    classes = values.shape[-1] > 1 and (low < 0 or _sum_to_one(values[0]))
+    marked = (values[..., 1:] > values[..., :1] if classes else values >= 0.5).any(-1)
+    counts = np.count_nonzero(marked, axis=(1, 2))
     fullest = int(counts.argmax()) if counts.any() else len(slices) // 2
-    kind = _kind(array, some[fullest], whole=are_whole(some))
+    step = math.ceil(math.sqrt(values.size / _SORTED_VALUES))
+    some = values[:, ::step, ::step]
+    kind = _kind(array, values[fullest], whole=are_whole(some) and are_whole(values[fullest]))
     bright = 2 * float(np.quantile(some / 2, 0.9999, method="higher"))
     # What is rare and far brighter than all else is a finding, not an outlier.
     outliers = kind == "heat" and bright / 2 - low / 2 > (high / 2 - low / 2) / 10

@@ -36,7 +36,6 @@ class Source:
     name: str
     path: Callable[[], Path]
     allowed: tuple[Path, ...] = ()
-    run: str | None = None
 
     def open(self) -> tk.Inspector:
         return tk.Inspector(self.path(), allowed=self.allowed)
@@ -47,10 +46,9 @@ def available(context: Context) -> dict[str, Source]:
     sources: dict[str, Source] = dict(st.session_state.get("uploads", {}))
     for attached in _attachments(context):
         step = "" if attached.step is None else f", step {attached.step:,}"
-        run = run_of(attached)
-        label = f"{attached.name} ({run}{step})"
+        label = f"{attached.name} ({run_of(attached)}{step})"
         path = partial(context.registry.attachment_path, attached)
-        sources[f"attached/{attached.id}"] = Source(label, attached.name, path, run=run)
+        sources[f"attached/{attached.id}"] = Source(label, attached.name, path)
     for folder in context.data:
         prefix, title = f"data-{_digest(os.fsencode(folder))}", _title(folder, context.data)
         for name in _files_under(folder)[0]:
@@ -86,13 +84,6 @@ def resolve(key: str, sources: Mapping[str, Source]) -> str | None:
 def crowded(context: Context) -> list[str]:
     """The --data folders that hold more files than are offered."""
     return [_title(folder, context.data) for folder in context.data if _files_under(folder)[1]]
-
-
-def find(context: Context, path: Path, run: str) -> tuple[str, Source] | None:
-    """Find the file that an evaluation read at `path`, or the run's attachment of that name."""
-    alike = [(key, s) for key, s in available(context).items() if s.name == path.name]
-    itself = (pair for pair in alike if pair[1].allowed and pair[1].path() == path)
-    return next(itself, None) or next((pair for pair in alike if pair[1].run == run), None)
 
 
 def keep_upload() -> None:

@@ -46,7 +46,10 @@ def view(field: Field, fields: Mapping[str, Field]) -> pictures.Look | None:
         with shown, guarded():
             if look:
                 picture = pictures.draw(field, look, *layers, height=480)
-                show(picture.html, pictures.legend(picture.keys))
+                show(picture.html)
+                # Below the sliders, which would otherwise jump as the legend changes its height.
+                with stage:
+                    show(pictures.legend(picture.keys))
             elif kind == "line":
                 _line(field, index)
             elif kind == "table":
