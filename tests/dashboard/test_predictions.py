@@ -102,7 +102,7 @@ def test_the_fields_roles_are_guessed(shapes, changing, roles):
         ("box", [1.0, 2.0], [2.0, 5.0], "1, 2 mean absolute error 2"),
         ("tokens", [5, 6, 7], [5, 9, 7], "5, 6, 7 2 of 3 equal the label"),
         ("pred", [*range(4000), np.nan], None, "4,001 values; the axis spans 0 to 3,999"),
-        ("pred", HOSTILE, HOSTILE, f"{HOSTILE} equals the label"),
+        ("pred", HOSTILE, HOSTILE, f"{HOSTILE} equal"),
     ],
 )
 def test_a_prediction_is_set_against_its_label(name, prediction, label, shown):
@@ -162,7 +162,7 @@ def test_steps_that_repeat_or_lack_something_say_so(registry):
     cards, rest = map(text_of, view(registry, sample=1, at=first.id))
     assert "Label 2 Step 5 (1/2) pred 8 wrong" in cards
     assert (
-        "step 5 (1/2) 8 wrong step 5 (2/2) 4 right another input or label"
+        "step 5 (1/2) 8 wrong step 5 (2/2) 4 right other label"
         " step 7 It has 1 sample. step 9 Not logged at this step."
     ) in rest
 
@@ -170,7 +170,10 @@ def test_steps_that_repeat_or_lack_something_say_so(registry):
     address = {"sample": 1, "at": first.id, "versus": "default/r", "beside": again.id}
     cards, rest = map(text_of, view(registry, **address))
     assert f"are gone, so step {lacking.step} is shown" in cards
-    assert "each is shown with its own. Label 2 Step 9 pred Not logged" in cards
+    assert (
+        "label differs between the two, so each has its own row. Label 2 Step 9 pred Not logged"
+        in cards
+    )
     assert "Label 4 Step 5 pred 4 right" in cards
     assert "loss 0.25 –" in rest
 

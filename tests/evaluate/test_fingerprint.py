@@ -51,7 +51,7 @@ def test_a_file_is_recognised_by_its_samples_alone(tmp_path, written, same):
 
 def test_a_fingerprint_vouches_only_for_the_samples_that_it_was_made_of(tmp_path):
     scored = evaluation(scorer_of(path := write(tmp_path / "a.h5")))
-    scored.details["worst"][0]["index"] = 39
+    scored.details["worst"].reverse()
     assert not recognised(path, scored)
 
 

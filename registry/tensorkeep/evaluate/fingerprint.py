@@ -5,7 +5,7 @@ links to.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,14 +37,13 @@ def was_scored(file: Inspector, evaluation: Evaluation) -> bool:
     """
     details = evaluation.details
     known, worst = details.get("fingerprint"), details.get("worst_cases") or details.get("worst")
-    # Details are merged, so scoring again with an older release leaves the fingerprint behind.
-    if not known or known["indices"] != [each["index"] for each in worst or ()]:
+    if not known or not worst:
         return False
     group, fields = known["group"], known["fields"]
     try:
         return file.sample_count(group) == known["samples"] and all(
-            _digest(file, group, index, fields) == digest
-            for index, digest in zip(known["indices"], known["digests"], strict=True)
+            known["digests"].get(index) == digest
+            for index, digest in _digests(file, group, fields, [each["index"] for each in worst])
         )
     except TensorkeepError:
         return False
@@ -58,26 +57,26 @@ def fingerprint(
         "group": group,
         "fields": [*fields],
         "samples": file.sample_count(group),
-        "indices": [*indices],
-        "digests": [_digest(file, group, index, fields) for index in indices],
+        "digests": dict(_digests(file, group, fields, indices)),
     }
 
 
-def _digest(file: Inspector, group: str, index: int, fields: Sequence[str]) -> str | None:
-    """None if the sample lacks one of the fields."""
-    found, hasher = file.sample(index, group).fields, blake3()
-    for name in fields:
-        if name not in found:
-            return None
-        node, place = found[name]
-        shape = (node.shape or ())[len(place) :]
-        values = file.read(node.path, place + _middle(shape))
-        hasher.update(repr(shape).encode())
-        if node.numeric:
-            hasher.update(np.asarray(values, values.dtype.newbyteorder("<")).tobytes())
-        else:
-            hasher.update(ascii(values.tolist()).encode())
-    return hasher.hexdigest(8)
+def _digests(
+    file: Inspector, group: str, fields: Sequence[str], indices: Sequence[int]
+) -> Iterator[tuple[str, str]]:
+    for rank, index in enumerate(indices):
+        # The rank counts too. Details are merged, so an older release that scores the checkpoint
+        # again leaves this fingerprint beside its own list of samples.
+        found, hasher = file.sample(index, group).fields, blake3(str(rank).encode())
+        for node, place in (found[name] for name in fields if name in found):
+            shape = (node.shape or ())[len(place) :]
+            values = file.read(node.path, place + _middle(shape))
+            hasher.update(repr(shape).encode())
+            if node.numeric:
+                hasher.update(np.asarray(values, values.dtype.newbyteorder("<")).tobytes())
+            else:
+                hasher.update(ascii(values.tolist()).encode())
+        yield str(index), hasher.hexdigest(8)
 
 
 def _middle(shape: Sequence[int]) -> tuple[slice, ...]:

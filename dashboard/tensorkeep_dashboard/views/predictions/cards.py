@@ -17,7 +17,7 @@ _OTHER_FIELDS = 30
 
 def side_by_side(painter: Painter, panels: Sequence[Panel]) -> None:
     """The input and the label are shown once if the panels agree on them."""
-    first, titles = panels[0], _titles(panels)
+    titles = _titles(panels)
 
     def card(panel: Panel, title: str, role: str) -> Html | None:
         if not (name := getattr(panel.roles, role)):
@@ -32,8 +32,8 @@ def side_by_side(painter: Painter, panels: Sequence[Panel]) -> None:
         [card(panel, title, role) for role in Roles._fields]
         for panel, title in zip(panels, titles, strict=True)
     ]
-    if any(_other_sample(first, panel) for panel in panels[1:]):
-        callout("The two have another input or label here, so each is shown with its own.", "warn")
+    if role := _differing(panels[0], panels[-1]):
+        callout(f"This sample's {role} differs between the two, so each has its own row.", "warn")
     elif len(panels) > 1:
         shown = [
             next(
@@ -75,7 +75,7 @@ def strip(painter: Painter, panels: Sequence[Panel], current: Panel, total: int)
             url.here(at=panel.moment.attachment.id, step=None),
             tag("strong", panel.moment.step),
             painter.draw(panel, "prediction", brief=True),
-            tag("div.note", "another input or label") if _other_sample(current, panel) else None,
+            tag("div.note", f"other {role}") if (role := _differing(current, panel)) else None,
             style="card",
             aria_current="true" if panel.moment.attachment == current.moment.attachment else None,
         )
@@ -98,6 +98,6 @@ def _titles(panels: Sequence[Panel]) -> list[str]:
     return [f"{name}, {panel.moment.step}" for name, panel in zip(names, panels, strict=True)]
 
 
-def _other_sample(a: Panel, b: Panel) -> bool:
+def _differing(a: Panel, b: Panel) -> str | None:
     """Samples are matched by position, but a training may log another batch at each step."""
-    return any(differ(a.field(role), b.field(role)) for role in ("input", "label"))
+    return next((r for r in ("input", "label") if differ(a.field(r), b.field(r))), None)

@@ -1,7 +1,7 @@
 """The Predictions view: chooses a sample, a step, and another step or run to set beside it."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import streamlit as st
 
@@ -62,9 +62,10 @@ def _current_run(registry: tk.Registry, runs: Sequence[tk.RunInfo]) -> str:
         refs = [each.ref for each in runs]
         last = [ref for ref in refs if ref == st.session_state.get("last-run")]
         for ref in last + refs[:_RECENT_RUNS]:
-            if histories(registry.attachments(ref)):
-                st.query_params["run"] = ref
-                break
+            with suppress(tk.NotFoundError):  # The list of runs may be some seconds old.
+                if histories(registry.attachments(ref)):
+                    st.query_params["run"] = ref
+                    break
     return records.current_run(runs)
 
 

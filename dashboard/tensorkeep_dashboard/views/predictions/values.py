@@ -29,7 +29,7 @@ def plain(value: Array, classes: Sequence[str] = (), *, brief: bool = False) -> 
     if value.ndim == 1 and classes and len(classes) == len(value) and _is_hot(value):
         return tag("div.value", ", ".join(compress(classes, value)) or "none")
     if value.ndim == 1 and _is_numeric(value) and len(value) > _LISTED:
-        return _lines(value, None)
+        return _lines(value, None, brief)
     return tag("div.text", as_text(value, _BRIEF_TEXT if brief else words.MAX_TEXT))
 
 
@@ -157,12 +157,14 @@ def _vector(prediction: Array, label: Array, brief: bool) -> Html:
         summary = f"mean absolute error {words.number(error)}"
     else:
         summary = f"{np.count_nonzero(prediction == label):,} of {len(label):,} equal the label"
-    shown = _lines(prediction, label) if len(label) > _LISTED else plain(prediction, brief=brief)
+    shown = (
+        _lines(prediction, label, brief) if len(label) > _LISTED else plain(prediction, brief=brief)
+    )
     return concat(shown, tag("div.note", summary))
 
 
-def _lines(values: Array, label: Array | None) -> Html:
-    """A line over its label's grey one. It keeps each stretch's extremes, and breaks at a NaN."""
+def _lines(values: Array, label: Array | None, brief: bool) -> Html:
+    """A line over its label's gray one. It keeps each stretch's extremes, and breaks at a NaN."""
     curves = [each.astype(float) for each in (label, values) if each is not None]
     finite = np.concatenate([each[np.isfinite(each)] for each in curves])
     if not len(finite):
@@ -175,11 +177,12 @@ def _lines(values: Array, label: Array | None) -> Html:
         for i in kept:
             x, y = 300 * i / (len(curve) - 1), 116 - 112 * (curve[i] - low) / (high - low or 1)
             path, pen = (f"{path}{pen}{x:.1f} {y:.1f}", "L") if np.isfinite(y) else (path, "M")
-        paths = f'<path d="{path}" stroke="{colour}"/>{paths}'
+        paths = f'<path d="{path}" stroke="{colour}" stroke-width="{4 if brief else 1.3}"/>{paths}'
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 300 120" fill="none">{paths}</svg>'
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
     about = f"{len(values):,} values; the axis spans {words.number(low)} to {words.number(high)}"
-    return concat(tag("img.lines", src=source, alt=about), tag("div.note", about))
+    caption = None if brief else tag("div.note", about, "" if label is None else "; label in gray")
+    return concat(tag("img.lines", src=source, alt=about), caption)
 
 
 def _text(said: str, true: str, limit: int) -> Html:
@@ -191,5 +194,5 @@ def _text(said: str, true: str, limit: int) -> Html:
         for change, _, _, start, stop in changes
         if stop > start
     )
-    mark = chip("equals the label", "good") if said == true else chip("differs", "warn")
+    mark = chip("equal", "good") if said == true else chip("differs", "warn")
     return concat(tag("div.text", *parts), tag("div", mark))
