@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 
 import streamlit as st
 
@@ -34,12 +35,8 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
             chosen = url.bind("name", name if name in named else None, keep=["run", "versus"])
             st.selectbox("Samples", named, label_visibility="collapsed", width=220, **chosen)
     with heading:
-        about = {
-            "run": link(url.to("run", run=run.ref), run.ref),
-            "logged": words.counted(len(named[name].attachments), "time")
-            if name in named
-            else None,
-        }
+        times = words.counted(len(named[name].attachments), "time") if name in named else None
+        about = {"run": link(url.to("run", run=run.ref), run.ref), "logged": times}
         title(concat(muted(f"{run.name} / "), name) if named else "Predictions", note=facts(about))
 
     with st.container(), guarded(), ExitStack() as stack:
@@ -69,6 +66,20 @@ def _current_run(registry: tk.Registry, runs: Sequence[tk.RunInfo]) -> str:
     return records.current_run(runs)
 
 
+@dataclass(frozen=True)
+class _Side:
+    """One of the steps that are compared."""
+
+    run: tk.RunInfo
+    reader: Reader
+    attachment: tk.Attachment
+    roles: Roles
+
+    def panel(self, index: int) -> Panel:
+        classes = (self.run.signature or {}).get("labels") or ()
+        return Panel(self.reader.completed(self.attachment, index, self.roles), self.roles, classes)
+
+
 def _compare(
     registry: tk.Registry,
     runs: Sequence[tk.RunInfo],
@@ -76,42 +87,30 @@ def _compare(
     reader: Reader,
     stack: ExitStack,
 ) -> None:
-    history = reader.history
-    main, side = st.columns([3.4, 1], gap="medium")
+    history, overview = reader.history, reader.history.overview()
+    main, margin = st.columns([3.4, 1], gap="medium")
     with main:
         choices = st.container(horizontal=True)
         current = _step("Step", "at", history, history.at(url.number("step")))
-        second = st.container()
-    spread = history.overview()
-    # The defaults come from steps that stay the same while the slider moves.
-    known = [reader.moment(each, 0) for each in spread or [history.first, current]]
-    moments = [*known, reader.moment(current, 0)]
-    with choices:
-        roles = _roles(moments, likely_roles(*known))
-        versus = _versus(runs, run)
-    sides = [(reader, current, roles, _classes(run))]
-
-    with second, guarded():
-        if versus == run.ref:
-            step = _step("Other step", "beside", history, history.first)
-            sides.append((reader, step, roles, _classes(run)))
-        elif versus:
-            other = registry.run(versus)
-            theirs = Reader(registry, _history(registry, other, current.name), stack)
-            step = _step(
-                "Step of the other run", "beside", theirs.history, theirs.history.at(current.step)
-            )
-            if url.get("beside"):
-                note(link(url.here(beside=None), "Move with the first slider again"))
-            ends = [theirs.moment(each, 0) for each in (theirs.history.first, step)]
-            moments += ends
-            sides.append((theirs, step, _their_roles(roles, ends), _classes(other)))
-    with side:
+        if run.status == "running" and url.get("at"):
+            note(link(url.here(at=None, step=None), "Follow the latest step"))
+        # The defaults come from steps that stay the same while the slider moves.
+        steady = [reader.moment(each, 0) for each in overview or [history.first, current]]
+        with choices:
+            roles = _roles([*steady, reader.moment(current, 0)], likely_roles(*steady))
+            versus = _versus(runs, run)
+        sides = [ours := _Side(run, reader, current, roles)]
+        with st.container(), guarded():
+            if versus == run.ref:
+                step = _step("Other step", "beside", history, history.first)
+                sides.append(replace(ours, attachment=step))
+            elif versus:
+                sides.append(_other_run(registry, registry.run(versus), ours, stack))
+    with margin:
+        moments = steady + [side.reader.moment(side.attachment, 0) for side in sides]
         index = pictures.position("Sample", "sample", max(each.count for each in moments))
-
-    panels = [Panel(r.completed(step, index, own), own, names) for r, step, own, names in sides]
-    strip = [Panel(reader.completed(each, index, roles), roles, _classes(run)) for each in spread]
-    with side:
+        panels = [side.panel(index) for side in sides]
+        strip = [replace(ours, attachment=each).panel(index) for each in overview]
         chosen = painter.controls([*panels, *strip])
         note(link(cards.in_samples(panels[0], index), "Open in Samples"))
     with main:
@@ -121,6 +120,24 @@ def _compare(
             callout(panels[0].moment.problem, "warn")
         cards.strip(chosen, strip, panels[0], len(history.attachments))
         cards.other_fields(panels, index)
+
+
+def _other_run(registry: tk.Registry, run: tk.RunInfo, ours: _Side, stack: ExitStack) -> _Side:
+    """It moves with our step until its own slider is used, and has our fields where it can."""
+    named, name = histories(registry.attachments(run)), ours.attachment.name
+    if name not in named:
+        has = f" It has {words.clipped(', '.join(named), 200)}." if named else ""
+        raise tk.NotFoundError(f"{run.ref} has no samples named {name}.{has}")
+    history = named[name]
+    step = _step("Step of the other run", "beside", history, history.at(ours.attachment.step))
+    if url.get("beside"):
+        note(link(url.here(beside=None), "Move with the first slider again"))
+    reader = Reader(registry, history, stack)
+    moments = [reader.moment(each, 0) for each in (history.first, step)]
+    fields = {"", *(field for moment in moments for field in moment.fields)}
+    pairs = zip(ours.roles, likely_roles(*moments), strict=True)
+    roles = Roles(*(our if our in fields else likely or our for our, likely in pairs))
+    return _Side(run, reader, step, roles)
 
 
 def _step(label: str, name: str, history: History, default: tk.Attachment) -> tk.Attachment:
@@ -140,41 +157,21 @@ def _versus(runs: Sequence[tk.RunInfo], run: tk.RunInfo) -> str:
     names = {"": "Nothing", run.ref: "Another step"}
     others = sorted(runs, key=lambda each: each.project != run.project)
     options = dict.fromkeys([*names, *(each.ref for each in others), url.get("versus")])
-    keep = [name for name in st.query_params if name != "beside"]
-    return url.select(
-        "Compare with", "versus", [*options], text=lambda ref: names.get(ref, ref), keep=keep
-    )
+    bound = url.bind("versus", url.get("versus"), drop=["beside"])
+    st.selectbox("Compare with", options, format_func=lambda ref: names.get(ref, ref), **bound)
+    return url.get("versus")
 
 
 def _roles(moments: Sequence[Moment], likely: Roles) -> Roles:
     names = ["", *sorted({name for moment in moments for name in moment.fields})]
 
+    # How a picture is read and coloured does not carry over to another field.
+    stale = {"input": pictures.FIELD_SETTINGS, "prediction": pictures.OVERLAY_SETTINGS}
+
     def choose(role: str) -> str:
-        # How a picture is read and coloured does not carry over to another field.
-        stale = {"input": pictures.FIELD_SETTINGS, "prediction": pictures.OVERLAY_SETTINGS}
-        keep = [name for name in st.query_params if name not in (*stale.get(role, ()), "drawn")]
-        default = getattr(likely, role)
-        return url.select(
-            role.capitalize(), role, names, default=default, text=lambda n: n or "None", keep=keep
-        )
+        name = url.one_of(role, names, getattr(likely, role))
+        bound = url.bind(role, name, drop=[*stale.get(role, ()), "drawn"])
+        st.selectbox(role.capitalize(), names, format_func=lambda each: each or "None", **bound)
+        return name
 
     return Roles(*map(choose, Roles._fields))
-
-
-def _their_roles(ours: Roles, theirs: Sequence[Moment]) -> Roles:
-    """Our fields where the other run has them, and else its own likeliest."""
-    names = {"", *(name for moment in theirs for name in moment.fields)}
-    pairs = zip(ours, likely_roles(*theirs), strict=True)
-    return Roles(*(name if name in names else likely or name for name, likely in pairs))
-
-
-def _history(registry: tk.Registry, run: tk.RunInfo, name: str) -> History:
-    named = histories(registry.attachments(run))
-    if name not in named:
-        has = f" It has {words.clipped(', '.join(named), 200)}." if named else ""
-        raise tk.NotFoundError(f"{run.ref} has no samples named {name}.{has}")
-    return named[name]
-
-
-def _classes(run: tk.RunInfo) -> Sequence[str]:
-    return (run.signature or {}).get("labels") or ()
