@@ -17,22 +17,26 @@ import psutil
 import torch
 
 import tensorkeep as tk
-from tensorkeep.catalog import points as catalog_points, runs as catalog_runs
-from tensorkeep.catalog.points import POINT, Chunk
+from tensorkeep.catalog import points as catalog_points, runs as catalog_runs, standings, versions
+from tensorkeep.metrics.chunks import POINT, Chunk
 from tensorkeep.refs import Target
 from tests.dashboard.browser import chromium, dashboard
 from tests.support import repo_of
 
 LIMIT_SECONDS = 2
 SAVING_RUNS = 20
+PREDICTIONS = 50
 CHART = "[data-testid=stEChartsChart] canvas"
 VIEWS = [
     ("Runs", "?", "td strong"),
     ("Runs, filtered by config", "?config=lr<0.01&sort=best:loss", "td strong"),
     ("Runs, comparing the long metric", "?compare=p0/long&compare=p0/run-0", CHART),
+    ("Runs, as a sweep", "?view=sweep&metric=loss&best=loss:min&key=lr&key=decay", CHART),
     ("Run, the long metric", "run?run=p0/long", CHART),
     ("Run, smoothed", "run?run=p0/long&smoothing=0.9", CHART),
     ("Checkpoint", "checkpoint?run=p0/long", CHART),
+    ("Models", "models?", "td strong"),
+    ("Predictions, two steps", "predictions?run=p0/run-0&versus=p0/run-0", ".picture"),
     ("Storage", "storage?", ".bar"),
     ("Storage, a project's policy preview", "storage?tab=policy&target=p0/&last=1", CHART),
     ("Samples, one of the many groups", "samples?file=data0/groups.h5&sample=70000", CHART),
@@ -54,18 +58,31 @@ def write_registry(folder, runs, points):
         with registry.start_run(f"run-{number}", project="p0", config=config(number)) as run:
             for step in range(5):
                 run.save(torch.nn.Linear(8, 8), step=step, metrics={"loss": 1 / (step + 1)})
+            for step in range(0 if number else PREDICTIONS):
+                run.log_samples("val", predictions(step), step=step)
+    saved = registry.checkpoints("p0/")
     # Straight into the catalog: starting each of these would wait for the disk several times.
     with repo_of(registry).change() as tx:
+        for number, each in enumerate(saved):
+            versions.confirm(tx, each.id, {(each.run, str(number + 1)): versions.Details()})
         for number in range(SAVING_RUNS, runs - 1):
             row = catalog_runs.create(tx, Target(f"p{number % 9}", f"run-{number}"), config(number))
-            segment = catalog_points.begin_segment(tx, row.id, None).id
+            segment = catalog_points.begin_segment(tx, row.id, None)
             packed = b"".join(POINT.pack(step, 1 / (step + number), tx.now) for step in range(10))
             chunks = [Chunk(name, segment, 0, packed) for name in ("loss", "accuracy", "val_loss")]
             catalog_points.write(tx, row.id, chunks)
+            standings.settle(tx, row.id)
 
 
 def config(number):
-    return {"lr": 10 ** -(number % 4 + 1), "model": {f"key{i}": i for i in range(30)}}
+    model = {f"key{i}": i for i in range(30)}
+    return {"lr": 10 ** -(number % 4 + 1), "decay": 1 / (number + 1), "model": model}
+
+
+def predictions(step):
+    image = np.random.default_rng(0).random((4, 3, 256, 256), "f4")
+    label = image[:, 0] > 0.5
+    return {"image": image, "label": label, "prediction": image[:, 0] > step / PREDICTIONS}
 
 
 def write_files(folder, groups):
@@ -137,7 +154,7 @@ class PeakMemory(threading.Thread):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=10_000)
     parser.add_argument("--points", type=int, default=1_000_000)
     parser.add_argument("--groups", type=int, default=100_000)
     sizes = parser.parse_args()

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import tensorkeep as tk
 from tests.support import Finished
 
-pytest_plugins = ["tests.scheduling", "tests.services"]
+pytest_plugins = ["tests.blank_catalog", "tests.scheduling", "tests.services"]
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # The suite runs in parallel, where spinning OpenMP threads would starve each other.

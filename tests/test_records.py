@@ -76,7 +76,8 @@ def test_a_sample_names_its_fields_and_attributes_without_their_arrays(tmp_path)
         file["case_0"].attrs["affine"] = np.eye(30)
     with tk.Inspector(tmp_path / "s.h5") as file:
         sample = file.sample(0)
-    assert repr(sample) == "Sample(name='case_0', fields={'image'}, attributes={'affine'})"
+    named = "fields={'image'}, attributes={'affine'}, related={}"
+    assert repr(sample) == f"Sample(name='case_0', {named})"
     assert repr(sample.fields["image"][0]) == (
         "Node(path='/case_0/image', kind='dataset', shape=(64, 64), dtype='float32')"
     )

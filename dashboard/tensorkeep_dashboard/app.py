@@ -8,7 +8,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.access import SIGN_OUT
-from tensorkeep_dashboard.components import mirrors
+from tensorkeep_dashboard.components import actions, mirrors
 from tensorkeep_dashboard.components.display import guarded
 from tensorkeep_dashboard.components.markup import tag
 from tensorkeep_dashboard.components.records import show_first_steps
@@ -31,6 +31,14 @@ def _with_runs(render: Callable[[Context, list[tk.RunInfo]], None], context: Con
         show_first_steps(context)
 
 
+def _storage(context: Context) -> None:
+    """Removed runs still take space."""
+    if (runs := context.runs()) or context.trashed_runs():
+        storage.render(context, runs)
+    else:
+        show_first_steps(context)
+
+
 _VIEWS: tuple[tuple[str, str, Callable[[Context], None]], ...] = (
     ("Runs", "format_list_bulleted", runs.render),
     ("Run", "monitoring", partial(_with_runs, run.render)),
@@ -38,7 +46,7 @@ _VIEWS: tuple[tuple[str, str, Callable[[Context], None]], ...] = (
     ("Models", "rocket_launch", partial(_with_runs, models.render)),
     ("Predictions", "compare", partial(_with_runs, predictions.render)),
     ("Samples", "photo_library", samples.render),
-    ("Storage", "database", partial(_with_runs, storage.render)),
+    ("Storage", "database", _storage),
 )
 
 
@@ -69,5 +77,7 @@ def main(context: Context, *, sign_out: bool = False) -> None:
     ]
     page = st.navigation(pages, position="top")
     st.set_page_config(page_title=f"{page.title} · tensorkeep")
+    if actions.just_performed():
+        context.forget_runs()
     with mirrors.in_step(), guarded():
         page.run()

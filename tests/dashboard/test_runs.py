@@ -164,6 +164,23 @@ def test_runs_are_filtered_sorted_and_compared(page, server, shared_registry):
     expect(page.get_by_label("Filter", exact=True)).to_have_value("lr<0.01")
 
 
+def test_a_run_that_trains_does_not_close_a_dialog(page, server, shared_registry):
+    page.clock.install()
+    with shared_registry.start_run("busy/r") as run:
+        visit(page, server, "", project="busy", compare="busy/r")
+        press(page, "Tag")
+        page.get_by_label("Note", exact=True).fill("Half a thought")
+        run.save(torch.nn.Linear(1, 1), step=77).result()
+        page.clock.fast_forward(6000)
+        page.wait_for_timeout(1000)
+        expect(page.get_by_label("Note", exact=True)).to_have_value("Half a thought", timeout=1)
+        page.keyboard.press("Escape")
+        expect(row(page, "busy / r")).to_contain_text("77")
+        run.save(torch.nn.Linear(1, 1), step=88).result()
+        page.clock.fast_forward(6000)
+        expect(row(page, "busy / r")).to_contain_text("88")
+
+
 def test_ticked_runs_are_tagged_renamed_removed_and_undeleted(page, server, shared_registry):
     for name in ("a", "b"):
         train(shared_registry, name, [1, 2], project="ticked")

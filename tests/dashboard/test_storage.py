@@ -38,7 +38,7 @@ def test_a_policy_is_previewed_and_applied_and_a_removal_undone(page, server, sh
     expect(page.get_by_text("tidy/long@3 is back")).to_be_visible()
     assert steps(shared_registry, "tidy/long") == [2, 3, 5, 6]
     page.get_by_role("link", name="Audit log").click()
-    expect(row(page, "undelete")).to_contain_text("tidy/long@3")
+    expect(row(page, "undelete").first).to_contain_text("tidy/long@3")
     page.get_by_role("link", name="Space").click()
     expect(row(page, "tidy / long")).to_contain_text("16.0 kB")
 

@@ -75,6 +75,10 @@ def perform(action: Action) -> None:
         st.rerun()
 
 
+def just_performed() -> bool:
+    return "outcome" in st.session_state
+
+
 def show_outcome() -> None:
     with st.container():
         if outcome := st.session_state.pop("outcome", None):

@@ -65,7 +65,7 @@ def _survey(
     low, high = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
     if math.isnan(low):
         return Survey(0, 1, 1, "heat", slices[0])
-    values = np.nan_to_num(values, copy=False, nan=min(low, 0))
+    values[np.isnan(values)] = min(low, 0)
     classes = values.shape[-1] > 1 and (low < 0 or _sum_to_one(values[0]))
     marked = (values[..., 1:] > values[..., :1] if classes else values >= 0.5).any(-1)
     counts = np.count_nonzero(marked, axis=(1, 2))

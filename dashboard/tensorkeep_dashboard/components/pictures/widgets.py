@@ -1,6 +1,6 @@
 """The controls that say how pictures look. Each may be drawn once on a page."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -31,27 +31,26 @@ def position(
     default: int = 0,
     *,
     value: int | None = None,
-    clears: Iterable[str] = (),
+    drop: Sequence[str] = (),
     labelled: bool = True,
     steppers: bool = False,
 ) -> int:
     """Draw a slider from 0 to `count` - 1 with a box to type in, and return the position.
 
-    A `value` overrides the URL's, and a change removes the parameters in `clears`. With
+    A `value` overrides the URL's, and a change removes the parameters in `drop`. With
     `steppers` the box is wide enough for Streamlit to give it buttons.
     """
     if count < 2:
         return 0
     if value is None:
         value = url.integer(name, 0, count - 1, default)
-    keep = [other for other in st.query_params if other not in clears] if clears else None
     with st.container(
         horizontal=True, vertical_alignment="bottom" if labelled else "center", wrap=False
     ):
         shown: Any = "visible" if labelled else "collapsed"
-        slider = url.bind(name, value, keep=keep)
+        slider = url.bind(name, value, drop=drop)
         st.slider(label, 0, count - 1, value, label_visibility=shown, **slider)
-        typed = url.bind(name, value, keep=keep, twin=True)
+        typed = url.bind(name, value, drop=drop, twin=True)
         width = (120 if steppers else 48) + 9 * len(str(count))
         st.number_input(
             f"{label}, typed", 0, count - 1, width=width, label_visibility="collapsed", **typed
@@ -63,11 +62,10 @@ def controls(
     image: Field,
     beside: Iterable[Field] = (),
     *,
-    contrast: bool = True,
     side_by_side: bool = True,
     sliders: DeltaGenerator | None = None,
 ) -> Look:
-    """Draw the controls for the channel, the slice and, with `contrast`, the colours.
+    """Draw the controls for the channel, the slice and the colours.
 
     `sliders` is another place for those that move through the image, such as right under it.
     """
@@ -79,7 +77,7 @@ def controls(
     if len(choices) > 1:
         label = f"Read {words.shape(image.shape)} as"
         url.select(label, "channels", list(choices), text=choices.__getitem__)
-    return _colours(image, look) if contrast else look
+    return _colours(image, look)
 
 
 def overlay_controls(image: Field, look: Look, array: Field, *, fullest: bool = True) -> Overlay:
@@ -230,15 +228,13 @@ def _switch(label: str, name: str, options: Mapping[str, str], default: object) 
 
 
 def _choose(
-    label: str, name: str, options: list[str], likely: list[str], clears: Iterable[str] = ()
+    label: str, name: str, options: list[str], likely: list[str], drop: Sequence[str] = ()
 ) -> str:
     if not options:
         return ""
-    keep = [other for other in st.query_params if other not in clears]
-    default = likely[0] if likely else ""
-    chosen = url.select(
-        label, name, ["", *options], default=default, text=lambda n: n or "None", keep=keep
-    )
+    chosen = url.one_of(name, ["", *options], likely[0] if likely else "")
+    shown = url.bind(name, chosen, drop=drop)
+    st.selectbox(label, ["", *options], format_func=lambda option: option or "None", **shown)
     if url.get(name, chosen) != chosen:
         note(f"{url.get(name)} cannot be laid over this image.")
     return chosen

@@ -24,6 +24,7 @@ def render(context: Context) -> None:
     _heading(runs)
     with st.container(horizontal=True):
         project = _filters(sorted({r.project for r in runs} | {r.project for r in trashed}))
+    asking = False
     with st.container(), guarded():
         if url.get("status") == "trash" or not runs:
             listing.trash([each for each in trashed[::-1] if _passes(each, project, each.ref)])
@@ -31,11 +32,12 @@ def render(context: Context) -> None:
         else:
             shown = _body(context, runs, project)
         ticked = ticks.among(runs)
-        tidy.render(context, ticked, ticks.among(trashed), ticks.absent([*runs, *trashed]))
+        asking = tidy.render(context, ticked, ticks.among(trashed), ticks.absent([*runs, *trashed]))
         actions.show_outcome()
         if ticked and shown:
             comparison.render(context.registry, ticked, [metric.name for metric in shown.metrics])
-    records.redraw_on_change(lambda: _progress(context.runs()), _progress(runs), seconds=5)
+    if not asking:  # Drawing again would close the dialog.
+        records.redraw_on_change(lambda: _progress(context.runs()), _progress(runs), seconds=5)
 
 
 def _heading(runs: Sequence[tk.RunInfo]) -> None:
@@ -45,9 +47,10 @@ def _heading(runs: Sequence[tk.RunInfo]) -> None:
     title("Runs", chip(f"{running:,} running", "accent") if running else None, muted(total))
 
 
-def _progress(runs: Sequence[tk.RunInfo]) -> list[tuple[object, ...]]:
-    """The parts of the runs whose change calls for drawing the page again."""
-    return [(r.ref, r.status, r.updated, r.checkpoints, r.tags, r.note, r.results) for r in runs]
+def _progress(runs: Sequence[tk.RunInfo]) -> object:
+    """What calls for drawing the page again. No age is outdated sooner than the youngest."""
+    parts = [(r.ref, r.status, r.updated, r.checkpoints, r.tags, r.note, r.results) for r in runs]
+    return parts, runs and words.ago(max(run.updated for run in runs))
 
 
 def _filters(projects: list[str]) -> str:

@@ -9,7 +9,7 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components import url
 from tensorkeep_dashboard.components.markup import Html, link
 
-Listed = TypeVar("Listed", tk.RunInfo, tk.TrashedRun)
+Listed = TypeVar("Listed", bound=tk.RunInfo | tk.TrashedRun)
 
 
 def refs() -> list[str]:

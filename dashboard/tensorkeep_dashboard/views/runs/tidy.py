@@ -20,23 +20,28 @@ def render(
     runs: Sequence[tk.RunInfo],
     trashed: Sequence[tk.TrashedRun],
     unknown: Sequence[str],
-) -> None:
+) -> bool:
+    """Returns whether a dialog is open."""
     if not ticks.refs():
-        return
+        return False
+    dialog = None
     with st.container(horizontal=True, vertical_alignment="center", key="ticked"):
         binned = f"In the trash: {_listed([run.ref for run in trashed])}. " if trashed else None
         gone = f"No run is called {_listed(unknown)} any more. " if unknown else None
         untick = link(url.here(compare=None), "Untick all")
         section(f"{len(runs) + len(trashed):,} ticked", concat(binned, gone, untick))
         if runs and actions.button(context, "Tag", needs="train", icon=":material/sell:"):
-            _tag(context, runs)
+            dialog = _tag
         if runs and actions.button(context, "Rename", icon=":material/edit:"):
-            _rename(context, runs)
+            dialog = _rename
         if runs and actions.button(context, "Remove", icon=":material/delete:"):
-            _remove(context, runs)
+            dialog = _remove
         if trashed and actions.button(context, "Undelete", icon=":material/restore_from_trash:"):
-            _for_each(context, trashed, context.registry.undelete_run, "Back from the trash")
+            _for_each(trashed, context.registry.undelete_run, "Back from the trash")
     actions.note_refusal(context)
+    if dialog:
+        dialog(context, runs)
+    return dialog is not None
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -49,7 +54,7 @@ def _attempt(
 ) -> tuple[list[ticks.Listed], list[str]]:
     """Those for which it worked, and why it did not for each of the others."""
     done: list[ticks.Listed] = []
-    refusals = []
+    refusals: list[str] = []
     for run in runs:
         try:
             change(run)
@@ -61,16 +66,10 @@ def _attempt(
 
 
 def _for_each(
-    context: Context,
-    runs: Sequence[ticks.Listed],
-    change: Callable[[ticks.Listed], object],
-    outcome: str,
+    runs: Sequence[ticks.Listed], change: Callable[[ticks.Listed], object], outcome: str
 ) -> None:
     def action() -> str:
-        try:
-            done, refusals = _attempt(runs, change)
-        finally:
-            context.forget_runs()
+        done, refusals = _attempt(runs, change)
         if not done:
             raise tk.ConflictError("\n".join(refusals))
         said = f"{outcome}: {_listed([run.ref for run in done])}."
@@ -79,7 +78,7 @@ def _for_each(
     actions.perform(action)
 
 
-@st.dialog("Tag")
+@st.dialog("Tag", on_dismiss="rerun")
 def _tag(context: Context, runs: Sequence[tk.RunInfo]) -> None:
     show(_listed([run.ref for run in runs]))
     notes = {run.note or "" for run in runs}
@@ -100,10 +99,10 @@ def _tag(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         change = partial(
             context.registry.annotate, tags=tags, note=None if text == before else text
         )
-        _for_each(context, runs, change, "Saved")
+        _for_each(runs, change, "Saved")
 
 
-@st.dialog("Rename")
+@st.dialog("Rename", on_dismiss="rerun")
 def _rename(context: Context, runs: Sequence[tk.RunInfo]) -> None:
     show(_listed([run.ref for run in runs]))
     with st.form("rename", border=False):
@@ -119,7 +118,7 @@ def _rename(context: Context, runs: Sequence[tk.RunInfo]) -> None:
         ticks.follow(run.ref, context.registry.rename(run, new).ref)
 
     if submitted:
-        _for_each(context, runs, rename, f"Moved to {new}" if new.endswith("/") else "Renamed")
+        _for_each(runs, rename, f"Moved to {new}" if new.endswith("/") else "Renamed")
 
 
 def _remove(context: Context, runs: Sequence[tk.RunInfo]) -> None:
@@ -130,7 +129,7 @@ def _remove(context: Context, runs: Sequence[tk.RunInfo]) -> None:
     _confirm_removal(context, going, previews, refusals)
 
 
-@st.dialog("Remove")
+@st.dialog("Remove", on_dismiss="rerun")
 def _confirm_removal(
     context: Context,
     going: Sequence[tk.RunInfo],
@@ -151,6 +150,6 @@ def _confirm_removal(
     with st.container(horizontal=True, horizontal_alignment="right"):
         cancelled, confirmed = st.button("Cancel"), st.button("Move to the trash", type="primary")
     if confirmed:
-        _for_each(context, going, context.registry.remove_run, "Moved to the trash")
+        _for_each(going, context.registry.remove_run, "Moved to the trash")
     elif cancelled:
         st.rerun()

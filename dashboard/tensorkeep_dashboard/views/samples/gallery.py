@@ -50,9 +50,10 @@ def render(samples: SampleSet) -> None:
 
 def _choose_image(images: list[Field]) -> str:
     stale = ("overlay", *pictures.FIELD_SETTINGS, *pictures.OVERLAY_SETTINGS)
-    keep = [name for name in st.query_params if name not in stale]
     names = [field.name for field in images]
-    return url.select("Field", "field", names, default=pictures.main_field(images).name, keep=keep)
+    chosen = url.one_of("field", names, pictures.main_field(images).name)
+    st.selectbox("Field", names, **url.bind("field", chosen, drop=stale))
+    return chosen
 
 
 def _choose_values(fields: dict[str, Field]) -> list[str]:
@@ -60,10 +61,8 @@ def _choose_values(fields: dict[str, Field]) -> list[str]:
     if not names:
         return []
     chosen = [name for name in names if fields[name].views == ("text",)][:_VALUES]
-    if "values" in st.query_params:
-        chosen = [
-            name for name in dict.fromkeys(st.query_params.get_all("values")) if name in names
-        ]
+    if (given := url.values("values")) is not None:
+        chosen = [name for name in dict.fromkeys(given) if name in names]
     st.multiselect("Values", names, placeholder="None", **url.bind("values", chosen))
     if hidden := [name for name in names if name not in chosen]:
         more = f" and {len(hidden) - 8:,} more" if hidden[8:] else ""

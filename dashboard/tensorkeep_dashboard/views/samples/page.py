@@ -61,11 +61,9 @@ def render(context: Context) -> None:
 
 
 def _choose_set(sets: list[str], group: str) -> None:
-    keep = [name for name in st.query_params if name not in ("sample", "name", "page", "only")]
+    shown = url.bind("group", group, drop=["sample", "name", "page", "only"])
     options = list(dict.fromkeys([*sets, group]))
-    url.select(
-        "Set", "group", options, default=group, keep=keep, label_visibility="collapsed", width=160
-    )
+    st.selectbox("Set", options, label_visibility="collapsed", width=160, **shown)
 
 
 def _is_meant(samples: SampleSet) -> bool:

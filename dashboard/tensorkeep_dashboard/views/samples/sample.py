@@ -67,7 +67,7 @@ def _heading(samples: SampleSet, sample: tk.Sample, index: int) -> None:
                 "sample",
                 samples.count,
                 value=index,
-                clears=["name"],
+                drop=["name"],
                 labelled=False,
                 steppers=True,
             )

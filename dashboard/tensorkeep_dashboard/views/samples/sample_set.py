@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import streamlit as st
-
 import tensorkeep as tk
 from tensorkeep_dashboard.components import pictures, url, words
 from tensorkeep_dashboard.components.display import note
@@ -26,7 +24,7 @@ class SampleSet:
     @classmethod
     def in_url(cls, file: tk.Inspector, sets: list[str]) -> "SampleSet":
         group = url.get("group") or next(iter(sets), "/")
-        only = st.query_params.get_all("only") or None
+        only = url.values("only") or None
         try:
             count, reason = file.sample_count(group, fields=only), f"{group} holds no samples."
         except tk.TensorkeepError as error:

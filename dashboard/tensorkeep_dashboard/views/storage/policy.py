@@ -36,7 +36,10 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
     targets = {run.ref: run.ref for run in runs}
     projects = sorted({f"{run.project}/" for run in runs})
     targets |= {project: f"{project} (the whole project)" for project in projects}
-    if not url.get("target") and targets:
+    if not targets:
+        callout("All runs are in the trash, so there is nothing to apply a policy to.")
+        return
+    if not url.get("target"):
         st.query_params["target"] = next(iter(targets))
     target = url.get("target")
     left, right = st.columns([1, 2.5], gap="large")
