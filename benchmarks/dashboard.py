@@ -104,7 +104,9 @@ def write_files(folder, groups):
 def seconds_to_draw(page, start, drawn):
     began = time.perf_counter()
     start()
-    page.wait_for_selector(f"[data-test-script-state=notRunning] {drawn}", timeout=60_000)
+    # `wait_for_selector` looks only twice a second.
+    selector = f"[data-test-script-state=notRunning] {drawn}"
+    page.wait_for_function("s => document.querySelector(s)", arg=selector, polling=25)
     elapsed = time.perf_counter() - began
     if alerts := page.get_by_role("alert").all_inner_texts():
         raise RuntimeError(f"{page.url} shows {alerts}")

@@ -8,7 +8,7 @@ import streamlit as st
 
 import tensorkeep as tk
 from tensorkeep_dashboard.access import SIGN_OUT
-from tensorkeep_dashboard.components import actions, mirrors
+from tensorkeep_dashboard.components import actions, mirrors, url
 from tensorkeep_dashboard.components.display import guarded
 from tensorkeep_dashboard.components.markup import tag
 from tensorkeep_dashboard.components.records import show_first_steps
@@ -25,7 +25,7 @@ from tensorkeep_dashboard.views.storage import page as storage
 
 def _with_runs(render: Callable[[Context, list[tk.RunInfo]], None], context: Context) -> None:
     """Draw a view that needs runs, or the first steps while the registry has none."""
-    if runs := context.runs():
+    if runs := context.recent_runs(url.get("run")):
         render(context, runs)
     else:
         show_first_steps(context)
@@ -33,7 +33,7 @@ def _with_runs(render: Callable[[Context, list[tk.RunInfo]], None], context: Con
 
 def _storage(context: Context) -> None:
     """Removed runs still take space."""
-    if (runs := context.runs()) or context.trashed_runs():
+    if (runs := context.recent_runs(url.get("target"))) or context.trashed_runs():
         storage.render(context, runs)
     else:
         show_first_steps(context)

@@ -73,7 +73,8 @@ def diverged(registry):
     for step in (0, 1):
         model = {f"layer{n}.bias": torch.full([2], float(step)) for n in range(120)}
         ema = {"w": torch.tensor([0.0, math.nan if step else 0.0])}
-        saved(registry, {"model": model, "ema": ema}, step=step)
+        torch.manual_seed(step)
+        saved(registry, {"model": model, "ema": ema, "random": tk.RandomState()}, step=step)
     return registry
 
 
@@ -92,7 +93,7 @@ def test_an_entry_can_be_chosen_and_the_rest_is_named_as_left_out(diverged):
     assert entry.options == ["model", "ema"]
     said = text(entry.select("model").run())
     assert "By layer 120 changed" in said
-    assert "Not compared: 1 tensor" in said
+    assert "Not compared: 4 tensors" in said
 
 
 def test_tensors_counts_what_is_not_finite_and_lists_it_first(diverged):

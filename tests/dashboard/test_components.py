@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tensorkeep_dashboard import context
 from tensorkeep_dashboard.components import metrics, records, words
 from tensorkeep_dashboard.components.charts import Line
 from tensorkeep_dashboard.components.markup import tag
@@ -76,3 +77,14 @@ def test_thousands_keep_a_decimal():
 def test_text_is_escaped_in_children_and_attributes():
     markup = tag("p.a", "<b>&", tag("i", 1), title='"><x')
     assert markup == '<p class="a" title="&quot;&gt;&lt;x">&lt;b&gt;&amp;<i>1</i></p>'
+
+
+def test_a_view_opens_with_an_older_list_only_if_that_has_its_run(registry, monkeypatch):
+    monkeypatch.setattr(context, "_CHEAP_SECONDS", -1)
+    monkeypatch.setattr(context, "_MAX_REUSE_SECONDS", 0)
+    shared = context.Context(registry, (), read_only=True)
+    registry.start_run("old").close()
+    assert len(shared.runs()) == 1
+    registry.start_run("new").close()
+    assert [run.name for run in shared.recent_runs("default/old")] == ["old"]
+    assert [run.name for run in shared.recent_runs("default/new")] == ["new", "old"]

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from playwright.sync_api import expect
 
-from tensorkeep_dashboard.components import metrics
+from tensorkeep_dashboard.components import metrics, url
+from tensorkeep_dashboard.views.run import page as run_view
 from tensorkeep_dashboard.views.run.history import History
+from tests.dashboard.drawing import draw, text
 from tests.dashboard.using import HOSTILE, figure, fill, params, press, train, visit
 
 
@@ -150,3 +152,13 @@ def test_a_chart_grows_during_training_and_keeps_its_zoom(page, server, shared_r
         ["loss", "150", "nan"],
         ["loss", "201", "700.0"],
     )
+
+
+def test_beyond_the_newest_runs_any_can_be_typed(registry, monkeypatch):
+    monkeypatch.setattr(url, "_LISTED", 2)
+    for name in "abcd":
+        registry.start_run(name).close()
+    app = draw(run_view, registry, run="default/a")
+    assert app.selectbox[0].options == ["default/d", "default/c", "default/a"]
+    assert app.selectbox[0].proto.accept_new_options
+    assert "The newest 2 are listed" in text(app)

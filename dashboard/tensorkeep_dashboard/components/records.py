@@ -69,6 +69,12 @@ def current_run(runs: Sequence[tk.RunInfo]) -> str:
     return url.get("run")
 
 
+def run_picker(runs: Sequence[tk.RunInfo], keep: Sequence[str]) -> None:
+    refs, chosen = [run.ref for run in runs], url.get("run")
+    bound = url.bind("run", chosen if chosen in refs else None, keep=keep)
+    url.run_box("Run", refs, chosen, bound, label_visibility="collapsed", width=300)
+
+
 def status(run: tk.RunInfo) -> Html:
     return chip(run.status, STATUSES[run.status])
 

@@ -1,15 +1,17 @@
 """The URL holds every selection, so a link shows what its sender saw. Widgets only mirror it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
 import streamlit as st
 
 from tensorkeep_dashboard.components import mirrors
-from tensorkeep_dashboard.components.display import show
+from tensorkeep_dashboard.components.display import note, show
 from tensorkeep_dashboard.components.markup import Change, Html, concat, link, muted, tag
+
+_LISTED = 500
 
 
 def get(name: str, default: str = "") -> str:
@@ -72,12 +74,17 @@ def bind(
     return mirrors.mirror(f"url-{name}-twin" if twin else f"url-{name}", name, value, drops)
 
 
-def picker(
-    label: str, name: str, options: Collection[str], keep: Sequence[str], **style: Any
+def run_box(
+    label: str, refs: Sequence[str], chosen: str, bound: dict[str, Any], **style: Any
 ) -> None:
-    """A select box with no visible label. It is empty if the URL names none of the options."""
-    selection = bind(name, get(name) if get(name) in options else None, keep=keep)
-    st.selectbox(label, options, label_visibility="collapsed", **selection, **style)
+    """A select box of references. Thousands would take the browser most of a second to draw."""
+    if len(refs) <= _LISTED:
+        st.selectbox(label, refs, **bound, **style)
+        return
+    listed = dict.fromkeys([*refs[:_LISTED], *([chosen] if chosen in refs else [])])
+    with st.container(width=style.get("width", "stretch"), gap="xxsmall"):
+        st.selectbox(label, listed, accept_new_options=True, **bound, **style)
+        note(f"The newest {_LISTED} are listed. Type any other in full.")
 
 
 def select(

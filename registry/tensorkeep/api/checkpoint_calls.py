@@ -147,7 +147,8 @@ class CheckpointCalls(Calls):
             a: The first, as a reference or a `Checkpoint`.
             b: The second.
             key: The entry of the states that holds the weights, such as `"ema"`.
-            whole: Compare every tensor outside the optimizers, and not only one model's.
+            whole: Compare every model and every other tensor, except those of optimizers, and
+                integers outside any model, such as a generator's state.
 
         Returns:
             How far each weight moved from `a` to `b`, and the config keys that differ.

@@ -138,7 +138,7 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     key: Annotated[str | None, typer.Option(help="The entry that holds the weights.")] = None,
     whole: Annotated[
-        bool, typer.Option("--whole", help="Compare every tensor outside the optimizers.")
+        bool, typer.Option("--whole", help="Compare every model, and not only the main one.")
     ] = False,
     as_json: Json = False,
 ) -> None:

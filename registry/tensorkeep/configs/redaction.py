@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 HIDDEN = "***"
+_PLAIN = frozenset({int, float, bool, type(None)})
 
 # Only the end of a key says what its value is: `password_file` and `token_list` are no secrets.
 _SECRET = re.compile(
@@ -27,10 +28,16 @@ _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&;?]+)")
 
 def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy with `***` for the values of secret-looking keys and for passwords in URLs."""
-    return {
-        key: HIDDEN if _kind(name := str(key)) and is_secret(name, value) else _redacted(value)
-        for key, value in config.items()
-    }
+    found = {k: v if type(v) in _PLAIN else _redacted(v) for k, v in config.items()}
+    for key in _suspects(*config):
+        if is_secret(str(key), config[key]):
+            found[key] = HIDDEN
+    return found
+
+
+@lru_cache(1024, typed=True)  # The runs of a sweep have the same keys.
+def _suspects(*keys: Any) -> list[Any]:
+    return [key for key in keys if _kind(str(key))]
 
 
 def redacted_text(text: str) -> str:
@@ -44,8 +51,6 @@ def redacted_text(text: str) -> str:
 
 
 def _redacted(value: Any) -> Any:
-    if type(value) in (int, float):
-        return value
     if isinstance(value, str):
         return redacted_text(value)
     if isinstance(value, (list, tuple, set)):
@@ -60,7 +65,7 @@ def is_secret(key: str, value: Any) -> bool:
     return kind == "secret" or (isinstance(value, str | bytes) and value[:1] not in ("<", "["))
 
 
-@lru_cache(4096)  # The runs of a sweep have the same keys.
+@lru_cache(4096)
 def _kind(key: str) -> Literal["secret", "token"] | None:
     name = _WORD_BREAK.sub("_", key).lower().rstrip("_0123456789")
     if name.endswith("token"):

@@ -56,7 +56,7 @@ def _weights(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None) -> list[
 
 
 def _whole(a: StoredCheckpoint, b: StoredCheckpoint) -> list[_Indices]:
-    """Every tensor outside the optimizers. The two models pair up, whatever their keys."""
+    """All but optimizers and loose integers. The two models pair up, whatever their keys."""
     old, new = main_entry(a), main_entry(b)
     taken = {entry.where for entry in all_entries(a)}
     moved = {old.where: new.where} if old and new and new.where not in taken else {}
@@ -80,7 +80,12 @@ def _placed(stored: StoredCheckpoint, moved: dict[Where, Where]) -> dict[tuple[W
         for path, (name, _) in weights_of(entry).items()
     }
     paths = tensors_by_path(stored, optimizers=False)
-    return {names.get(path, ((), path)): index for path, index in paths.items()}
+    return {
+        names.get(path, ((), path)): index
+        for path, index in paths.items()
+        # A generator's state changes wholly at each step, and would outrank every layer.
+        if path in names or "int" not in stored.manifest.tensors[index].dtype
+    }
 
 
 def _still_to_read(tensors: list[TensorChange], b: StoredCheckpoint, after: _Indices) -> list[int]:

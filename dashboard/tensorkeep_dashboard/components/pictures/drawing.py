@@ -35,7 +35,7 @@ def draw(
     if channel == "each" and not thumbnail and colour_map != "labels":
         return _side_by_side(image, look, layers, height)
     if thumbnail:
-        plane = replace(plane, side=2 * height)
+        plane = replace(plane, side=3 * height // 2)
     rows, columns = plane.spans
     keys: list[Key] = []
     if colour_map == "labels":

@@ -42,7 +42,7 @@ def render(context: Context, checkpoint: tk.Checkpoint, runs: Sequence[tk.RunInf
     tensors = diff.most_moved() if order == "moved" else diff.tensors
     _layers(sorted(tensors, key=lambda tensor: not tensor.nonfinite))
     if diff.left_out:
-        what = "are not in this entry" if key else "hold an optimizer's state"
+        what = "are not in this entry" if key else "are an optimizer's, or integers outside a model"
         note(f"Not compared: {words.counted(diff.left_out, 'tensor')}, which {what}.")
     if diff.config:
         section("Config differences")
@@ -61,7 +61,7 @@ def _baseline(
     run = url.get("from_run") or own
     refs = [each.ref for each in runs if each.checkpoints or each.ref in (own, run)]
     selection = url.bind("from_run", run if run in refs else None, keep=_KEPT)
-    st.selectbox("From run", refs, width=300, **selection)
+    url.run_box("From run", refs, run, selection, width=300)
     if run not in (*refs, own):
         return f"There is no run {run}. Choose one from the list."
     others = {c.id: c for c in registry.checkpoints(run)[::-1] if c.id != checkpoint.id}

@@ -32,14 +32,20 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
             st.query_params["run"] = run
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
-        url.picker("Run", "run", [each.ref for each in runs], ["tab"], width=300)
+        records.run_picker(runs, ["tab"])
         saved = {checkpoint.id: checkpoint for checkpoint in registry.checkpoints(run)[::-1]}
         if saved and not url.get("id"):
             st.query_params["id"] = next(iter(saved))
         chosen = url.get("id")
         labels = {key: words.checkpoint(each) for key, each in saved.items()}
-        keep = ["run", "tab", "tensor"]
-        url.picker("Checkpoint", "id", labels, keep, format_func=labels.__getitem__, width=220)
+        st.selectbox(
+            "Checkpoint",
+            labels,
+            format_func=labels.__getitem__,
+            label_visibility="collapsed",
+            width=220,
+            **url.bind("id", chosen if chosen in labels else None, keep=["run", "tab", "tensor"]),
+        )
     if not chosen:
         with heading:
             title("Checkpoint")

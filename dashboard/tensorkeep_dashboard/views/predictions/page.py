@@ -30,7 +30,7 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
     name = url.get("name") or next(iter(named), "")
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
-        url.picker("Run", "run", [each.ref for each in runs], [], width=300)
+        records.run_picker(runs, [])
         if named:
             chosen = url.bind("name", name if name in named else None, keep=["run", "versus"])
             st.selectbox("Samples", named, label_visibility="collapsed", width=220, **chosen)
@@ -156,10 +156,11 @@ def _versus(runs: Sequence[tk.RunInfo], run: tk.RunInfo) -> str:
     """The run to compare with, which is this one for another step. Its project's come first."""
     names = {"": "Nothing", run.ref: "Another step"}
     others = sorted(runs, key=lambda each: each.project != run.project)
-    options = dict.fromkeys([*names, *(each.ref for each in others), url.get("versus")])
-    bound = url.bind("versus", url.get("versus"), drop=["beside"])
-    st.selectbox("Compare with", options, format_func=lambda ref: names.get(ref, ref), **bound)
-    return url.get("versus")
+    chosen = url.get("versus")
+    refs = [*dict.fromkeys([*names, *(each.ref for each in others), chosen])]
+    bound = url.bind("versus", chosen, drop=["beside"])
+    url.run_box("Compare with", refs, chosen, bound, format_func=lambda ref: names.get(ref, ref))
+    return chosen
 
 
 def _roles(moments: Sequence[Moment], likely: Roles) -> Roles:

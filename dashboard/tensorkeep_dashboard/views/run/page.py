@@ -22,7 +22,7 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
     registry, ref = context.registry, records.current_run(runs)
     with st.container(horizontal=True, vertical_alignment="center"):
         heading = st.container()
-        url.picker("Run", "run", [run.ref for run in runs], _VIEW_SETTINGS, width=300)
+        records.run_picker(runs, _VIEW_SETTINGS)
         buttons = st.container(width="content")
     history = History.of(registry, ref)
     run = history.run

@@ -11,6 +11,7 @@ import streamlit as st
 import tensorkeep as tk
 from tensorkeep_dashboard.components import records, url
 from tensorkeep_dashboard.components.markup import Html, concat, link, muted
+from tensorkeep_dashboard.context import Context
 
 Direction = Literal["min", "max"]
 DIRECTIONS: tuple[Direction, ...] = ("min", "max")
@@ -44,13 +45,13 @@ class Columns:
 
 
 def choose(
-    registry: tk.Registry,
+    context: Context,
     project: str | None,
     runs: Sequence[tk.RunInfo],
     ticked: Sequence[tk.RunInfo],
 ) -> Columns:
     """Draw the two choices, with defaults that suit these runs."""
-    ruled = ruled_directions(registry.policies(project and f"{project}/"), runs)
+    ruled = ruled_directions(context.registry.policies(project and f"{project}/"), runs)
     uses = Counter(name for run in (*runs, *ticked) for name in run.metrics.keys() | run.results)
     hints = {"val": 3, "test": 3, "loss": 2, "acc": 1, "dice": 1}
 
@@ -63,7 +64,7 @@ def choose(
     offered = sorted({key for config in configs for key in config})
     keys = _many("Config", "key", offered, varied(configs)[:_DEFAULT_KEYS], accept_new_options=True)
     directions = ruled | _chosen_directions(ruled)
-    return Columns([Metric(n, directions.get(n), registry.standings(n)) for n in names], keys)
+    return Columns([Metric(n, directions.get(n), context.standings(n)) for n in names], keys)
 
 
 def _many(label: str, name: str, options: list[str], default: list[str], **style: Any) -> list[str]:

@@ -1,6 +1,6 @@
 """The filters, and what is drawn of the runs that pass them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import streamlit as st
 
@@ -15,7 +15,7 @@ _STATUSES = {"": "All", **{status: status for status in records.STATUSES}, "tras
 
 
 def render(context: Context) -> None:
-    runs = context.runs()
+    runs = context.recent_runs(*ticks.refs())  # The poll below brings it up to date.
     wanted = url.get("status") == "trash" or not runs or ticks.absent(runs)
     trashed = context.trashed_runs() if wanted else []
     if not runs and not trashed:
@@ -27,7 +27,8 @@ def render(context: Context) -> None:
     asking = False
     with st.container(), guarded():
         if url.get("status") == "trash" or not runs:
-            listing.trash([each for each in trashed[::-1] if _passes(each, project, each.ref)])
+            theirs = [each for each in trashed[::-1] if project in ("", each.project)]
+            listing.trash(_searched(theirs, lambda each: each.ref))
             shown = None
         else:
             shown = _body(context, runs, project)
@@ -72,26 +73,23 @@ def _filters(projects: list[str]) -> str:
     return project
 
 
-def _passes(run: tk.RunInfo | tk.TrashedRun, project: str, text: str) -> bool:
-    found = all(word in text.casefold() for word in url.get("q").casefold().split())
-    return found and project in ("", run.project)
+def _searched(runs: list[ticks.Listed], text: Callable[[ticks.Listed], str]) -> list[ticks.Listed]:
+    wanted = url.get("q").casefold().split()
+    return [run for run in runs if all(word in text(run).casefold() for word in wanted)]
 
 
 def _body(context: Context, runs: list[tk.RunInfo], project: str) -> columns.Columns | None:
     own = [run for run in runs if project in ("", run.project)]
     where, status = url.get("config").strip(), url.one_of("status", list(_STATUSES))
-    found = [
-        run
-        for run in (context.runs_where(project or None, where) if where and own else own)
-        if status in ("", run.status) and (not url.get("q") or _passes(run, project, _text(run)))
-    ]
+    found = context.runs_where(project or None, where) if where and own else own
+    found = _searched([run for run in found if status in ("", run.status)], _text)
     if not found:
         callout(concat("No run matches. ", link("./", "Clear the filters")))
     if not own:
         return None
     with st.container(horizontal=True, vertical_alignment="bottom"):
         view = url.switch("View", "view", {"table": "Table", "sweep": "Sweep"})
-        shown = columns.choose(context.registry, project or None, found or own, ticks.among(runs))
+        shown = columns.choose(context, project or None, found or own, ticks.among(runs))
     if found and view == "sweep":
         sweep.render(found, shown)
     elif found:

@@ -19,7 +19,13 @@ _LOG_SPREAD = 30
 _MISSING = "not set"
 _SHADES = (theme.MUTED, theme.PALETTE[0], theme.WARN)
 """From the worst to the best."""
-_PLATE = {"color": "#fff", "backgroundColor": "#565d75", "padding": [2, 4], "borderRadius": 3}
+_PLATE = {
+    "color": "#fff",
+    "textBorderWidth": 0,
+    "backgroundColor": "#565d75",
+    "padding": [2, 4],
+    "borderRadius": 3,
+}
 """Keeps an axis's labels legible over the lines."""
 
 
@@ -124,10 +130,11 @@ def _parallel(axes: Sequence[Axis], labels: Sequence[str], metric: Metric) -> No
         "nameTruncate": {"maxWidth": 170},
         "axisLine": {"lineStyle": {"color": theme.MUTED}},
         "axisLabel": _PLATE,
+        "z": 10,
     }
     option = {
         "animation": False,
-        "parallel": {"left": 60, "right": 90, "top": 40, "bottom": 14},
+        "parallel": {"z": 10, "left": 60, "right": 90, "top": 40, "bottom": 14},
         "parallelAxis": [
             {"dim": i, "name": axis.name, **axis.option(), **names} for i, axis in enumerate(axes)
         ],

@@ -33,19 +33,17 @@ _CHANGED = "The plan has changed since you were asked, so nothing was done. This
 
 
 def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
-    targets = {run.ref: run.ref for run in runs}
-    projects = sorted({f"{run.project}/" for run in runs})
-    targets |= {project: f"{project} (the whole project)" for project in projects}
-    if not targets:
+    if not runs:
         callout("All runs are in the trash, so there is nothing to apply a policy to.")
         return
+    targets = [*sorted({f"{run.project}/" for run in runs}), *(run.ref for run in runs)]
     if not url.get("target"):
-        st.query_params["target"] = next(iter(targets))
+        st.query_params["target"] = runs[0].ref
     target = url.get("target")
     left, right = st.columns([1, 2.5], gap="large")
     with left:
         selection = url.bind("target", target if target in targets else None, keep=["tab"])
-        st.selectbox("Run or project", targets, format_func=targets.__getitem__, **selection)
+        url.run_box("Run or project", targets, target, selection, format_func=_label)
     if target not in targets:
         with right:
             callout(f"There is no run or project {target}. Choose one from the list.", "bad")
@@ -64,6 +62,10 @@ def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
             _preview_and_apply(context, target, tk.Keep(**rules) if rules else None)
         else:
             callout("Give a rule, such as the last 3, to see what it would keep and remove.")
+
+
+def _label(target: str) -> str:
+    return f"{target} (the whole project)" if target.endswith("/") else target
 
 
 def _editor(stored: dict[str, Any], *, of_project: bool) -> dict[str, Any]:
