@@ -49,6 +49,8 @@ class Context:
         if (cost := time.thread_time() - began) > _CHEAP_SECONDS and found:
             until = time.monotonic() + min(_REUSE_FACTOR * cost, _MAX_REUSE_SECONDS)
             lists[project, where] = until, found
+        else:
+            lists.pop((project, where), None)
         return found
 
     def standings(self, metric: str) -> dict[str, tk.Standing]:

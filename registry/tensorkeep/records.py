@@ -125,7 +125,7 @@ class RunInfo:
         updated: When it last logged or saved.
         config: Its config, with secrets hidden.
         last_step: The step that it last logged or saved at, whichever is higher; None before
-            either.
+            either. An earlier attempt's checkpoint stops counting once a later attempt has logged.
         metrics: The value last logged for each metric.
         lowest: Each metric's least finite value ever logged, abandoned points included.
         highest: Each metric's greatest finite value ever logged, abandoned points included.

@@ -30,6 +30,9 @@ class Mode(enum.Enum):
     FAST = "fast"
     SIZE = (3, 4)
 
+    def __reduce_ex__(self, protocol):
+        return Mode, (self.value,)  # As Python does, except early in 3.11.
+
 
 class Settings(dict):
     pass

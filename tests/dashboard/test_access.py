@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from starlette.applications import Starlette
@@ -95,7 +96,8 @@ def test_wrong_guesses_wait_in_one_line(monkeypatch):
         scope = {"type": "http", "method": "POST", "path": "/", "headers": []}
         await asyncio.gather(*(guard(scope, receive, send) for _ in range(4)))
 
-    asyncio.run(guess_at_once())
+    with ThreadPoolExecutor() as pool:  # The browser's event loop may be running on this thread.
+        pool.submit(asyncio.run, guess_at_once()).result()
     refusals = [time for status, time in answers if status == 401]
     assert len(refusals) == 4
     assert refusals[-1] - refusals[0] > 0.29

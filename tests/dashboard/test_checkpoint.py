@@ -116,3 +116,9 @@ def test_what_a_link_names_is_never_replaced_by_something_else(diverged, params,
     assert words in said
     assert "By layer" not in said
     assert "population std" not in said
+
+
+def test_configs_that_differ_only_in_how_a_number_is_written_are_the_same(registry):
+    for name, config in (("a", {"decay": 1, "ema": 1}), ("b", {"decay": 1.0, "ema": True})):
+        train(registry, name, [1], config=config)
+    assert registry.diff("a", "b").config == {"ema": (1, True)}

@@ -88,3 +88,6 @@ def test_a_view_opens_with_an_older_list_only_if_that_has_its_run(registry, monk
     registry.start_run("new").close()
     assert [run.name for run in shared.recent_runs("default/old")] == ["old"]
     assert [run.name for run in shared.recent_runs("default/new")] == ["new", "old"]
+    monkeypatch.setattr(context, "_CHEAP_SECONDS", 60)
+    registry.start_run("newest").close()
+    assert len(shared.runs()) == len(shared.recent_runs()) == 3

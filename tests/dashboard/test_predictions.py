@@ -14,7 +14,7 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components import attachments
 from tensorkeep_dashboard.context import Context
 from tensorkeep_dashboard.views.predictions import values
-from tensorkeep_dashboard.views.predictions.history import History
+from tensorkeep_dashboard.views.predictions.history import History, histories
 from tensorkeep_dashboard.views.predictions.roles import guess
 from tests.dashboard.using import HOSTILE, params, visit
 
@@ -97,6 +97,7 @@ def test_the_fields_roles_are_guessed(shapes, changing, roles):
             "0, 2 right 0 label 88.1% 2 label 73.1% 1 25.0%",
         ),
         ("probs", [0.0, 0.2, 0.2, 0.2, 0.2, 0.1, 0.1], 0, "5 10.0% 0 label 0.0% 6 of 7 classes."),
+        ("probs", [0.9, 0.85, 0.1], [1, 0, 0], "0, 1 wrong"),
         ("logits", [np.nan, 1.0], 1, "NaN among the scores"),
         ("pred", 2.5, 4, "2.5 -1.5 from the label"),
         ("box", [1.0, 2.0], [2.0, 5.0], "1, 2 mean absolute error 2"),
@@ -168,8 +169,8 @@ def test_steps_that_repeat_or_lack_something_say_so(registry):
 
     registry.remove_attachment(first)
     address = {"sample": 1, "at": first.id, "versus": "default/r", "beside": again.id}
-    cards, rest = map(text_of, view(registry, **address))
-    assert f"are gone, so step {lacking.step} is shown" in cards
+    assert "are gone, so step 5 is shown" in view(registry, **address)[0]
+    cards, rest = map(text_of, view(registry, **address | {"at": lacking.id}))
     assert (
         "label differs between the two, so each has its own row. Label 2 Step 9 pred Not logged"
         in cards
@@ -242,3 +243,19 @@ def test_a_large_attachment_is_fetched_by_the_code_that_is_shown(registry, tmp_p
     monkeypatch.chdir(tmp_path)
     exec(app.code[0].value, {})
     assert tk.Samples('val_"a"-3.h5')[0] == {"x": 7}
+
+
+def test_after_a_resume_the_latest_samples_are_not_the_abandoned_ones(registry):
+    with registry.start_run("r") as run:
+        for step in (1, 5, 2):
+            run.log_samples("val", {"prediction": [step]}, step=step)
+    assert histories(registry.attachments("r"))["val"].at(None).step == 2
+
+
+def test_scores_for_each_pixel_are_a_mask_whatever_their_name(registry):
+    scores = np.full((1, 3, 8, 8), -1.5, "f4")
+    scores[0, 0], scores[0, 2, 3, 4] = 0.5, 4
+    with registry.start_run("r") as run:
+        fields = {"image": np.ones((1, 8, 8), "f4"), "label": np.eye(8, dtype="u1")[None]}
+        run.log_samples("val", fields | {"prediction": scores}, step=1)
+    assert marked(view(registry)[0], "prediction") == [[[3, 4]]]

@@ -51,11 +51,12 @@ def test_each_abandoned_attempt_is_a_line_of_its_own(registry):
 
 def test_a_restart_with_no_checkpoint_is_marked_and_sets_the_step_back(registry):
     attempt(registry, range(1, 9), 1, saves=[8])
-    assert History.of(registry, "r").step() == 8
+    assert registry.run("r").last_step == 8
     attempt(registry, [2, 3, 4], 2)
     attempt(registry, [1, 2], 3)
     history = History.of(registry, "r")
-    assert (history.step(), marks(history, time=False)) == (2, [(2, "restarted"), (1, "restarted")])
+    assert [run.last_step for run in registry.runs()] == [history.run.last_step] == [2]
+    assert marks(history, time=False) == [(2, "restarted"), (1, "restarted")]
     starts = [each.started.timestamp() * 1000 for each in registry.attempts("r")[1:]]
     assert marks(history, time=True) == [(start, "restarted") for start in starts]
 
@@ -75,6 +76,14 @@ def test_charts_and_csv_have_results_also_a_nan_and_those_of_removed_checkpoints
     ]
     assert metrics.series_of(registry, history.run, "=acc").steps.tolist() == [1, 2, 3]
     assert not len(metrics.series_of(registry, history.run, "absent"))
+
+
+def test_a_result_of_a_metric_that_is_also_logged_has_a_chart_of_its_own(registry):
+    train(registry, "r", [1, 2])
+    registry.record("r@2", {"val_loss": 0.08})
+    history = History.of(registry, "r")
+    assert history.names() == ["val_loss", "val_loss (recorded)"]
+    assert "val_loss (recorded),2,0.08," in history.csv()
 
 
 def test_each_run_has_a_file_name_of_its_own(registry):

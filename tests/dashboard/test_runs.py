@@ -11,7 +11,7 @@ from streamlit.testing.v1 import AppTest
 import tensorkeep as tk
 from tensorkeep_dashboard.components import records
 from tensorkeep_dashboard.context import Context
-from tensorkeep_dashboard.views.runs import columns, sweep
+from tensorkeep_dashboard.views.runs import columns, listing, sweep
 from tests.dashboard.using import fill, params, press, row, train, visit
 
 
@@ -117,6 +117,21 @@ def test_a_comparison_tells_equal_names_apart_and_says_what_it_lacks(registry, d
     assert records.differences([{"x": math.nan, "y": None}, {"x": math.nan, "y": "None"}]) == [
         ["y", "None", "'None'"]
     ]
+
+
+def test_columns_come_once_there_are_metrics_and_a_key_may_be_short(registry, drawn):
+    registry.start_run("early", config={"optimizer": {"lr": 0.25}}).close()
+    assert not {"metric", "key"} & drawn().query_params.keys()
+    assert drawn(key="lr").rows[0][4] == "0.25"
+
+
+def test_a_tags_link_finds_that_value_and_no_longer_one(registry, drawn):
+    values = ["1", "10", 'a "b" c', "it's"]
+    for number, value in enumerate(values):
+        registry.start_run(f"r{number}", tags={"my fold": value}).close()
+    for number, value in enumerate(values):
+        found = registry.runs(where=listing.tag_filter("my fold", value))
+        assert [run.name for run in found] == [f"r{number}"]
 
 
 def test_a_sweeps_axes_suit_their_values():

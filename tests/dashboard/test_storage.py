@@ -125,3 +125,12 @@ def test_the_preview_has_outranked_runs_and_the_attachments_that_go(registry):
     assert "val better 1 older than samples_last=1" in text(app)
     assert "val better 2" not in text(app)
     assert button(app, "Apply").disabled
+
+
+def test_a_plan_that_changes_before_the_first_click_is_pointed_out(registry):
+    train(registry, "r", [1, 2])
+    app = draw(storage, registry, tab="policy", target="default/r", last="1")
+    train(registry, "r", [3], resume=True)
+    said = text(button(app, "Apply").click().run())
+    assert "The plan has changed" in said
+    assert "moves 2 checkpoints" in said

@@ -37,7 +37,7 @@ def series_of(registry: tk.Registry, run: tk.RunInfo, metric: str) -> tk.Series:
 def results_of(
     registry: tk.Registry, run: tk.RunInfo, saved: Sequence[tk.Checkpoint]
 ) -> dict[str, tk.Series]:
-    """The metrics that a run has not logged, but that were recorded on its checkpoints.
+    """What was recorded on a run's checkpoints. Beside a logged metric, it is named `recorded`.
 
     `Registry.results` has no NaN, which a chart should mark, so those come from `saved`.
     """
@@ -46,9 +46,16 @@ def results_of(
         points[name] += zip(found.steps, found.values, found.times, strict=True)
     for each in saved:
         for name, value in each.metrics.items():
-            if math.isnan(value):
+            if math.isnan(value) and name not in run.metrics:
                 points[name].append((each.step, value, each.created.timestamp()))
-    return {name: _series(found) for name, found in points.items() if name not in run.metrics}
+    return {
+        recorded(name) if name in run.metrics else name: _series(found)
+        for name, found in points.items()
+    }
+
+
+def recorded(name: str) -> str:
+    return f"{name} (recorded)"
 
 
 def _series(points: Sequence[tuple[int, float, float]]) -> tk.Series:

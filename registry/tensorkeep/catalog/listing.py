@@ -13,7 +13,7 @@ from tensorkeep.catalog import digests, standings
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import OUTSIDE_TRASH, status_of, within
 from tensorkeep.catalog.scores import IN_ORDER
-from tensorkeep.catalog.tables import checkpoints, runs, scores
+from tensorkeep.catalog.tables import attempts, checkpoints, runs, scores, segments, series
 from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.records import RunInfo, moment
 from tensorkeep.refs import Ranking, Target
@@ -29,6 +29,27 @@ _LATEST_STEP = (
     .limit(1)
     .scalar_subquery()
 )
+_RESTARTED = sa.select(_r.id).where(
+    ~sa.exists().where(
+        _c.run_id == _r.id,
+        _KEPT,
+        _c.created
+        >= sa.select(sa.func.max(attempts.c.started))
+        .where(attempts.c.run_id == _r.id)
+        .correlate(runs)
+        .scalar_subquery(),
+    ),
+    sa.exists().where(
+        series.c.run_id == _r.id,
+        series.c.segment_id
+        == sa.select(sa.func.max(segments.c.id))
+        .where(segments.c.run_id == _r.id)
+        .correlate(runs)
+        .scalar_subquery(),
+    ),
+    sa.select(sa.func.count()).where(attempts.c.run_id == _r.id).scalar_subquery() > 1,
+)
+"""Runs that have logged since they were started again, but not yet saved."""
 _SIZE = _c.size - sa.case((_c.slimmed, _c.optimizer_size), else_=0)
 _SAVED = sa.select(_c.run_id, sa.func.count(), sa.func.sum(_SIZE)).where(_KEPT).group_by(_c.run_id)
 _RESULTS = (
@@ -76,9 +97,13 @@ def _describe(tx: Tx, found: Sequence[tuple[Outline, float | None]]) -> list[Run
     for run_id, metric, value in among(_RESULTS, scores.c.run_id):
         results[run_id][metric] = value
 
+    saving = (run_id for run_id, row in details.items() if row[-1] is not None)
+    restarted = {run_id for (run_id,) in tx.among(_RESTARTED, _r.id, saving)}
+
     def info(run: Outline, score: float | None) -> RunInfo:
         key, created, updated, mlflow_run_id, signature, stored, saved_step = details[run.id]
         logged = fresh[run.id] if stored is None else digests.Digest.from_bytes(stored)
+        saved_step = None if run.id in restarted else saved_step
         steps = [step for step in (logged.step, saved_step) if step is not None]
         count, size = saved.get(run.id, (0, 0))
         return RunInfo(

@@ -41,9 +41,14 @@ def diff(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None, whole: bool)
     config = {
         name: (old.get(name), new.get(name))
         for name in old | new
-        if (name in old) != (name in new) or repr(old[name]) != repr(new[name])
+        if (name in old) != (name in new) or not _equal(old[name], new[name])
     }
     return Diff(a.checkpoint, b.checkpoint, tensors, config, len(tensors_by_path(b)) - len(after))
+
+
+def _equal(a: object, b: object) -> bool:
+    """1 equals 1.0 and NaN itself, but True is not 1."""
+    return repr(a) == repr(b) or (a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
 def _weights(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None) -> list[_Indices]:

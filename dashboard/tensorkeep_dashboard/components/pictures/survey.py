@@ -103,7 +103,7 @@ def _sum_to_one(values: Values) -> bool:
 def _kind(array: Field, values: Values, *, whole: bool) -> Kind:
     """Guess from the name and from one slice of rows × columns × channels."""
     if values.shape[-1] > 1:
-        if array.named("logit") or _sum_to_one(values):
+        if array.named("logit") or values.min() < 0 or _sum_to_one(values):
             return "mask"
         binary = whole and np.isin(values, (0, 1, 255)).all()
         return "regions" if binary and not array.named(*HEAT_WORDS) else "heat"

@@ -45,9 +45,9 @@ def render(context: Context, checkpoint: tk.Checkpoint, runs: Sequence[tk.RunInf
         what = "are not in this entry" if key else "are an optimizer's, or integers outside a model"
         note(f"Not compared: {words.counted(diff.left_out, 'tensor')}, which {what}.")
     if diff.config:
-        section("Config differences")
+        section("Config differences", "A dash is a key that is None, or not set.")
         changes = (
-            [key, *(mono(words.clipped(repr(v))) for v in pair)]
+            [key, *("–" if v is None else mono(words.clipped(repr(v))) for v in pair)]
             for key, pair in diff.config.items()
         )
         table(["Key", diff.a, diff.b], changes, wrap=[1, 2], height=420)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorkeep as tk
 from tensorkeep_dashboard.components import records, url, words
 from tensorkeep_dashboard.components.display import section, show
-from tensorkeep_dashboard.components.markup import Html, chip, concat, definitions, muted, tag
+from tensorkeep_dashboard.components.markup import Html, chip, concat, definitions, link, muted, tag
 
 _PAGE = 8
 
@@ -31,8 +31,10 @@ def parent(registry: tk.Registry, ref: str) -> Html:
         found = registry.get(ref)
     except (tk.NotFoundError, tk.InvalidInputError) as error:  # Also one beyond the token's reach.
         return tag("span", ref.partition("@")[0], " ", chip("not available"), title=error)
-    trashed = chip("in the trash", "bad") if found.trashed else None
-    return concat(records.checkpoint_link(found, found), " ", trashed)
+    if found.trashed:  # Its run may be there too, and then it has no page.
+        address = url.to("storage", tab="trash", q=records.run_of(found))
+        return concat(link(address, found), " ", chip("in the trash", "bad"))
+    return records.checkpoint_link(found, found)
 
 
 def _descendants(saved: Sequence[tk.Checkpoint]) -> Html:

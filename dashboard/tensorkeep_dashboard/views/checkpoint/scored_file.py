@@ -39,7 +39,8 @@ def find(
 ) -> ScoredFile | None:
     """Draw a notice unless the file is known to be the right one."""
     details = evaluation.details
-    candidates = islice(_candidates(context, checkpoint, evaluation), _TRIED)
+    untried = _candidates(context, checkpoint, evaluation)
+    candidates = islice(untried, _TRIED)
     # An input such as /val/image names one split of the file.
     field = details["input"]
     place = posixpath.split(field) if field.startswith("/") else ("/", field)
@@ -54,6 +55,8 @@ def find(
         if each.source.name == PurePath(details["data"]).name:
             others.append(each.source.label)
     differ = f" Other samples are in {', '.join(others[:_OFFERED])}." if others else ""
+    if next(untried, None):
+        differ += f" Only the {_TRIED} likeliest files were looked into."
     callout(
         f"The file that was scored, then at {details['data']}, is not at hand.{differ} To see its"
         " samples, attach it to the run, or put it under a --data folder."
@@ -97,9 +100,10 @@ def _candidates(
                     ranked.append(((*same, file.resolve() == path), key))
     yield from ((key, available[key]) for _, key in sorted(ranked, reverse=True))
 
-    def rank(each: tk.Attachment) -> tuple[bool, bool, bool]:
+    def rank(each: tk.Attachment) -> tuple[bool, bool, bool, float]:
         own = records.run_of(each) == records.run_of(checkpoint)
-        return each.name == path.name, own, each.step == checkpoint.step
+        apart = abs(each.created - evaluation.time).total_seconds()
+        return each.name == path.name, own, each.step == checkpoint.step, -apart
 
     # Fetching may take long, so an attachment of another size is not looked into.
     attached = context.registry.attachments(f"{checkpoint.project}/")[::-1]

@@ -38,9 +38,9 @@ class History:
         return labels
 
     def at(self, step: float | None) -> tk.Attachment:
-        """The newest at that step or before it, else the first. For None, the last."""
-        if step is None:
-            return self.attachments[-1]
+        """The newest at that step or before it, else the first. For None, the last to be logged."""
+        if step is None:  # A resume may have abandoned a higher step.
+            return max(reversed(self.attachments), key=lambda each: each.created)
         return self.attachments[max(bisect_right(self.attachments, step, key=_step) - 1, 0)]
 
     def overview(self) -> list[tk.Attachment]:

@@ -111,7 +111,8 @@ def _scores(
 ) -> Html:
     if not np.isfinite(scores.max()):
         return concat(tag("div.value", words.number(scores.max())), muted("among the scores"))
-    several = true is not None and len(true) != 1
+    independent = not logits and abs(scores.sum() - 1) > 0.02
+    several = independent or (true is not None and len(true) != 1)
     chances, how = _probabilities(scores, several) if logits else (scores, "")
     order = [int(each) for each in np.argsort(-scores, kind="stable")]
 

@@ -16,9 +16,6 @@ import tensorkeep as tk
 from tensorkeep_dashboard.components import metrics
 from tensorkeep_dashboard.components.charts import Marker
 
-# How many metrics are read to find the step of a run that has gone back.
-_SAMPLED = 5
-
 
 @dataclass(frozen=True)
 class History:
@@ -74,18 +71,6 @@ class History:
             if x is not None:
                 found.append(Marker(x, "resumed" if restored else "restarted"))
         return found
-
-    def step(self) -> int | None:
-        """Where the run stands. A checkpoint that an earlier attempt left may be further on."""
-        step, latest = self.run.last_step, self.attempts[-1:]
-        began = latest[0].started if latest else self.run.created
-        if not self.attempts[1:] or all(c.step != step or c.created >= began for c in self.saved):
-            return step
-        reached = [c.step for c in self.saved if c.created >= began]
-        for name in self.names()[: min(len(self.run.metrics), _SAMPLED)]:
-            line = self.series(name)
-            reached += line.steps[line.times >= began.timestamp()][-1:].tolist()
-        return max(reached, default=step)
 
     def csv(self, *, abandoned: bool = False) -> str:
         """Every point. With `abandoned`, those too, and a column that tells them apart."""

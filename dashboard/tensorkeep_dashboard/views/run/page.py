@@ -28,7 +28,7 @@ def render(context: Context, runs: list[tk.RunInfo]) -> None:
     run = history.run
     with heading:
         logs_samples = any(a.samples and a.step is not None for a in registry.attachments(run))
-        _heading(run, history.step(), len(history.attempts[1:]), logs_samples)
+        _heading(run, len(history.attempts[1:]), logs_samples)
     content = partial(history.csv, abandoned=url.get("abandoned") == "1")
     icon = ":material/download:"
     buttons.download_button(
@@ -65,9 +65,9 @@ def _state(run: tk.RunInfo, saved: Sequence[tk.Checkpoint]) -> str:
 
 # On a timer of its own: a training that hangs changes nothing, but its last update still ages.
 @st.fragment(run_every=_AGE_SECONDS)
-def _heading(run: tk.RunInfo, step: int | None, resumes: int, logs_samples: bool) -> None:
+def _heading(run: tk.RunInfo, resumes: int, logs_samples: bool) -> None:
     about = {
-        "step": words.step(step),
+        "step": words.step(run.last_step),
         "checkpoints": f"{run.checkpoints:,} ({tk.format_size(run.size)})",
         "started": words.moment(run.created),
         "updated": words.ago(run.updated),

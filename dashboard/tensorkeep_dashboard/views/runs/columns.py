@@ -63,14 +63,21 @@ def choose(
     configs = [tk.flatten_config(run.config) for run in runs[:_SAMPLED]]
     offered = sorted({key for config in configs for key in config})
     keys = _many("Config", "key", offered, varied(configs)[:_DEFAULT_KEYS], accept_new_options=True)
+    keys = [*dict.fromkeys(whole for key in keys for whole in _in_full(key, offered))]
     directions = ruled | _chosen_directions(ruled)
     return Columns([Metric(n, directions.get(n), context.standings(n)) for n in names], keys)
 
 
+def _in_full(key: str, offered: list[str]) -> list[str]:
+    """As in a filter, `lr` stands for `optimizer.lr` too."""
+    longer = [] if key in offered else [each for each in offered if each.endswith(f".{key}")]
+    return longer or [key]
+
+
 def _many(label: str, name: str, options: list[str], default: list[str], **style: Any) -> list[str]:
-    if name not in st.query_params:
-        st.query_params[name] = default or [""]
-    chosen = [*dict.fromkeys(filter(None, st.query_params.get_all(name)))]
+    if default and name not in st.query_params:
+        st.query_params[name] = default
+    chosen = [*dict.fromkeys(url.values(name) or ())]
     options = [*dict.fromkeys([*options, *chosen])]
     st.multiselect(label, options, placeholder="None", **url.bind(name, chosen), **style)
     return chosen

@@ -23,6 +23,8 @@ def render(registry: tk.Registry, ticked: Sequence[tk.RunInfo], shown: Sequence[
         first = f"The first {_COMPARED} are shown. " if len(ticked) > _COMPARED else None
         section("Comparison", concat(first, metrics.zoom_note(settings)))
         show(tag("div.facts", *(tag("span", name) for name in names)))
+    both = {name for run, _, _ in runs for name in run.metrics.keys() & run.results.keys()}
+    shown = [*shown, *(metrics.recorded(name) for name in shown if name in both)]
     grid = st.grid(min(len(shown), 3) or 1, min_column_width=360, border=True)
     for metric in shown:
         lines, lacking = [], []

@@ -1,6 +1,7 @@
 """The table of runs."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -96,14 +97,24 @@ def _row(run: tk.RunInfo, columns: Columns) -> list[object]:
 
 def _name(run: tk.RunInfo) -> Html:
     pairs = [f"{name}={text}" for name, text in run.tags.items()]
+    addresses = (url.here(config=tag_filter(*each), page=None) for each in run.tags.items())
     tags = [
-        link(url.here(q=pair, page=None), words.clipped(pair, 40), style="chip", title=pair)
-        for pair in pairs[:_TAGS]
+        link(address, words.clipped(pair, 40), style="chip", title=pair)
+        for pair, address in zip(pairs[:_TAGS], addresses, strict=False)
     ]
     if rest := pairs[_TAGS:]:
         tags.append(tag("span.chip", f"+{len(rest)}", title=words.clipped("\n".join(rest))))
     text = run.note and tag("div.note", words.clipped(run.note, 200), title=words.clipped(run.note))
     return tag("div.run-name", records.run_link(run.project, run.name), " ", *tags, text)
+
+
+def tag_filter(name: str, value: str) -> str:
+    def quoted(text: str) -> str:
+        if re.fullmatch(r"[\w./-]+", text):
+            return text
+        return f"“{text}”" if '"' in text else f'"{text}"'
+
+    return f"{quoted(f'tags.{name}')}={quoted(value)}"
 
 
 def _setting(value: object) -> Html:

@@ -20,9 +20,8 @@ def render(context: Context) -> None:
         text = url.search(
             "Search", placeholder="Run, action or reason", width=260, label_visibility="collapsed"
         )
-    events = [
-        e for e in events if text.casefold() in f"{e.target} {e.action} {e.reason}".casefold()
-    ]
+    texts = (f"{e.target}@{e.step} {e.action} {e.reason}".casefold() for e in events)
+    events = [e for e, said in zip(events, texts, strict=True) if text.casefold() in said]
     shown, pager = url.page("page", len(events), _PAGE)
     rows = (
         [

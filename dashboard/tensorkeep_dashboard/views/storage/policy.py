@@ -29,7 +29,7 @@ _LIMITS = {
     "best_runs": ("Best runs", "3", "A project's other finished runs lose their checkpoints."),
     "samples_last": ("Attachments of last", "5", "Of each name. Those at a kept step stay too."),
 }
-_CHANGED = "The plan has changed since you were asked, so nothing was done. This is the new one."
+_CHANGED = "The plan has changed since you saw it, so nothing was done. This is the new one."
 
 
 def render(context: Context, runs: Sequence[tk.RunInfo]) -> None:
@@ -92,6 +92,8 @@ def _preview_and_apply(context: Context, target: str, keep: tk.Keep | None) -> N
     registry, changed = context.registry, st.session_state.pop("plan-changed", False)
     with st.spinner("Planning"):
         plan = registry.preview_policy(target, keep)
+    shown, now = st.session_state.get("previewed"), (target, keep, _changes(plan))
+    st.session_state["previewed"] = now
 
     def apply() -> str:
         try:
@@ -111,6 +113,7 @@ def _preview_and_apply(context: Context, target: str, keep: tk.Keep | None) -> N
             section("Preview without the policy", f"Nothing changes until you clear it.{follows}")
         pressed = actions.button(context, "Apply" if keep else "Clear the policy", type="primary")
     actions.note_refusal(context)
+    changed |= bool(pressed and shown and shown[:2] == now[:2] and shown != now)
     if pressed or changed:
         effect = f"This moves {_going(plan)} to the trash for 24 hours{_slimmed(plan)}."
         question = (
@@ -122,6 +125,11 @@ def _preview_and_apply(context: Context, target: str, keep: tk.Keep | None) -> N
         label = "Apply the policy" if keep else "Clear it"
         actions.confirm(concat(again, question), label, apply)
     preview.render(plan)
+
+
+def _changes(plan: tk.Plan) -> list[set[str]]:
+    attached = {each.attachment.id for each in plan.attachments}
+    return [attached, *({d.checkpoint.id for d in part} for part in (plan.removed, plan.slimmed))]
 
 
 def _going(plan: tk.Plan) -> str:
