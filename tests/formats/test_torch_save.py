@@ -150,6 +150,9 @@ class Settings(dict):
 class Mode(enum.Enum):
     FAST = "fast"
 
+    def __reduce_ex__(self, protocol):
+        return Mode, (self.value,)  # As Python does, except early in 3.11.
+
 
 @dataclasses.dataclass
 class Recipe:
