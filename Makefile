@@ -12,7 +12,7 @@ OLDEST := .tools/oldest
 OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
 THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors
 
-.PHONY: install demo test test-oldest lint stress bench
+.PHONY: install demo test test-gpu test-oldest lint stress bench
 
 install: .venv/installed
 
@@ -27,6 +27,13 @@ demo: install
 
 test: install
 	$(BIN)/python $(PYTEST)
+
+# With the Python of a GPU's host, which needs only torch and the light install's libraries.
+test-gpu: export PYTHONPATH := $(CURDIR)/registry:$(CURDIR)/migrations$(PYTHONPATH:%=:%)
+test-gpu:
+	$(PYTHON) -c 'import torch; torch.cuda.init()'
+	$(PYTHON) -m unittest --verbose tests.gpu.test_cuda
+	$(PYTHON) -m benchmarks.gpu
 
 # Every library at its lower bound. conda-forge has that torch without CUDA.
 $(OLDEST)/installed: pyproject.toml

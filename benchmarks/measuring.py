@@ -8,7 +8,6 @@ import threading
 import time
 from collections import defaultdict
 
-import psutil
 import torch
 
 
@@ -47,6 +46,8 @@ class Timings(defaultdict):
 
 def extra_memory(action):
     """How far the resident memory of this process rises during the action, in bytes."""
+    import psutil
+
     process, done = psutil.Process(), threading.Event()
     gc.collect()
     before = peak = process.memory_info().rss

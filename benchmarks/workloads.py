@@ -1,4 +1,7 @@
-"""Real models in training, and the states that they save."""
+"""Real models in training, and the states that they save.
+
+Each imports what it needs, since the GPU benchmark has only the light install.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +9,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from sklearn.datasets import load_sample_images
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, ResNetForImageClassification
 
 import tensorkeep as tk
 
@@ -57,6 +58,8 @@ def _trained(name, model, loss):
 
 def distilgpt2():
     """Fine-tuned on the Python language reference, one sequence of 64 tokens a step."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokens = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split())).input_ids)
@@ -70,6 +73,8 @@ def distilgpt2():
 
 
 def _resnet_loss(models):
+    from sklearn.datasets import load_sample_images
+
     photographs = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
 
     def loss():
@@ -81,25 +86,38 @@ def _resnet_loss(models):
     return loss
 
 
+def _pretrained_resnet():
+    from transformers import ResNetForImageClassification
+
+    return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+
+
 def resnet50(copies=1):
     """Trained on crops of two photographs. Each copy gets other labels, and so other values."""
-    load = ResNetForImageClassification.from_pretrained
-    models = nn.ModuleList(load("microsoft/resnet-50").train() for _ in range(copies))
+    models = nn.ModuleList(_pretrained_resnet().train() for _ in range(copies))
     name = "ResNet-50" if copies == 1 else f"{copies} × ResNet-50"
     return _trained(name, models, _resnet_loss(models))
 
 
 def frozen_resnet50():
-    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    model = _pretrained_resnet().eval()
     model.resnet.requires_grad_(False)
     return _trained("ResNet-50, frozen backbone", model, _resnet_loss([model]))
 
 
-def small_tensors():
-    model = nn.ParameterList(torch.randn(32, 32, device=DEVICE) for _ in range(10_000))
-
+def _drifting(name, model):
     @torch.no_grad()
     def step():
-        torch._foreach_add_(list(model), 0.001)
+        torch._foreach_add_(list(model.parameters()), 0.001)
 
-    return Workload("10,000 tensors of 4 kB", model, None, step)
+    return Workload(name, model, None, step)
+
+
+def small_tensors():
+    model = nn.ParameterList(torch.randn(32, 32, device=DEVICE) for _ in range(10_000))
+    return _drifting("10,000 tensors of 4 kB", model)
+
+
+def linear_layers(count, device=DEVICE):
+    model = nn.Sequential(*(nn.Linear(2048, 2048, device=device) for _ in range(count)))
+    return _drifting(f"{count} linear layers of 2,048 by 2,048", model)

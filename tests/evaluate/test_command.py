@@ -151,13 +151,6 @@ def test_input_chooses_among_the_splits_of_a_file(registry, cli):
     assert done.err.count("classes (2 long)") == 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("amp", [(), ("--amp",)])
-def test_scoring_on_a_gpu(registry, cli, amp):
-    scored = cli(registry, "eval", "r@1", *DATA, "--device", "cuda", "--json", *amp).json
-    assert scored["details"]["confusion"] == [[5, 0], [1, 4]]
-
-
 def test_an_imported_resnet_50_gives_the_original_outputs(registry, project):
     transformers = pytest.importorskip("transformers")
     from sklearn.datasets import load_sample_images

@@ -101,10 +101,3 @@ def test_over_http_only_the_pictures_need_a_train_token(trained, cli, tmp_path, 
             assert bool(trained.evaluations("r")[0].details["attachment"]) == attached
             assert ("--scope train" in done.err) != attached
             assert len(trained.attachments("r")) == 1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("amp", [(), ("--amp", "float16"), ("--amp", "bfloat16")])
-def test_scoring_masks_on_a_gpu(trained, cli, amp):
-    scored = cli(trained, "eval", "r", *DATA, "--device", "cuda", "--json", *amp).json
-    assert scored["metrics"]["eval/dice"] == 0.9

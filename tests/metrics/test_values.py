@@ -118,7 +118,7 @@ def test_a_vector_on_a_gpu_is_one_copy_and_one_event_and_no_wait(monkeypatch):
 
     def record_event():
         calls.append("event")
-        return SimpleNamespace(synchronize=lambda: calls.append("wait"))
+        return SimpleNamespace(query=lambda: False, synchronize=lambda: calls.append("wait"))
 
     stream = SimpleNamespace(record_event=record_event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)

@@ -8,7 +8,7 @@ import torch
 
 from tensorkeep.catalog import checkpoints, outbox
 from tensorkeep.errors import ConflictError, UnavailableError
-from tensorkeep.tracking import names
+from tensorkeep.tracking import names, run_sender
 from tests.support import repo_of
 
 STATE = {"w": torch.ones(2)}
@@ -183,3 +183,22 @@ def test_files_that_cannot_be_stored_do_not_hold_up_the_metrics(local, tmp_path)
     (remote,) = local.runs()
     assert remote.data.metrics == {"loss": 1.0}
     assert remote.data.tags["tensorkeep.warning"].startswith("No config.yaml")
+
+
+def test_a_run_with_many_models_is_fetched_once_and_again_if_it_is_deleted(local, monkeypatch):
+    monkeypatch.setattr(run_sender, "_MANY_OUTPUTS", 1)
+    fetched, fetch = [], run_sender.RunSender._fetch
+    with local.registry.start_run("r") as run:
+        run.save(STATE, step=0).result()
+        local.sync()
+        monkeypatch.setattr(run_sender.RunSender, "_fetch", lambda s: fetched.append(1) or fetch(s))
+        for step in (1, 2, 3):
+            run.save(STATE, step=step).result()
+            local.sync()
+        (remote,) = local.runs()
+        outputs = local.client.get_run(remote.info.run_id).outputs.model_outputs
+        assert (sorted(each.step for each in outputs), len(fetched)) == ([0, 1, 2, 3], 1)
+        local.client.delete_run(remote.info.run_id)
+        run.save(STATE, step=4).result()
+        local.sync()
+        assert repo_of(local.registry).query(outbox.size) == 0

@@ -181,6 +181,8 @@ class Bytes(Protocol):
     def reads_survive_removal(self) -> bool:
         """Whether a read that has begun finishes even if its files are deleted."""
 
+    def reads_are_downloads(self) -> bool: ...
+
     def manifest(self, checkpoint: Checkpoint) -> Manifest: ...
 
     def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> None:

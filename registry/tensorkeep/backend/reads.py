@@ -11,6 +11,8 @@ from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.records import Checkpoint
 from tensorkeep.refs import is_model_uri
 from tensorkeep.signals import Until, postponed
+from tensorkeep.store import cache_bound
+from tensorkeep.store.spool import Spool
 from tensorkeep.tasks import detached
 
 if TYPE_CHECKING:
@@ -32,9 +34,12 @@ def open_stored(backend: Backend, checkpoint: Checkpoint) -> "StoredCheckpoint":
     from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 
     contents = backend.bytes
-    return StoredCheckpoint(
-        checkpoint, contents.manifest(checkpoint), partial(contents.read, checkpoint)
-    )
+    manifest, read = contents.manifest(checkpoint), partial(contents.read, checkpoint)
+    weights = sum(blob.size for blob in manifest.blobs if not blob.optimizer)
+    if not contents.reads_are_downloads() or weights <= cache_bound.limit() // 2:
+        return StoredCheckpoint(checkpoint, manifest, read)
+    spool = Spool(read)
+    return StoredCheckpoint(checkpoint, manifest, spool.read, spool.read_and_hold)
 
 
 def _has_changed(backend: Backend, checkpoint: Checkpoint) -> bool:

@@ -79,7 +79,7 @@ def evaluate(
         _Precision | None,
         typer.Option(
             metavar="[DTYPE]",
-            help="Use mixed precision: float16 or bfloat16. Alone, the device's usual one.",
+            help="Use mixed precision: float16 or bfloat16. Alone, bfloat16 where it suits.",
         ),
     ] = None,
     batch_size: Annotated[

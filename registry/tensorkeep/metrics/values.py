@@ -4,15 +4,17 @@ import math
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from tensorkeep.cuda_events import Arrival
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.refs import check_metric_name
 
 MAX_VECTOR = 1000
 MAX_DEPTH = 32
 _NOT_A_NUMBER = (AttributeError, TypeError, ValueError, RuntimeError, OverflowError)
+_GPU_FAULTS = ("CUDA error", "CUDA out of memory", "HIP error", "HIP out of memory")
 
 
 class _Transfer:
@@ -20,16 +22,21 @@ class _Transfer:
 
     def __init__(self, tensor: Any) -> None:
         cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and cuda.is_current_stream_capturing():
+            raise InvalidInputError(
+                "A tensor has no value while a CUDA graph is being captured. Log it after each "
+                "replay instead."
+            )
         self._copy = tensor.detach().to("cpu", non_blocking=True)
-        self._arrived = cuda.current_stream(tensor.device).record_event()
+        self._arrived = Arrival(cuda.current_stream(tensor.device).record_event(), tensor.device)
         self._numbers: list[float] = []
 
     def ready(self) -> bool:
-        return bool(self._numbers or self._arrived.query())
+        return bool(self._numbers) or self._arrived.has_come()
 
     def numbers(self) -> list[float]:
         if not self._numbers:
-            self._arrived.synchronize()
+            self._arrived.wait()
             copy = self._copy
             self._numbers = copy.tolist() if copy.numel() > 1 else [copy.item()]
         return self._numbers
@@ -125,6 +132,20 @@ def _on_gpu(value: Any) -> bool:
     return getattr(value, "is_cuda", False) and not value.is_complex()
 
 
+def _is_gpu_fault(error: Exception) -> bool:
+    """A fault of the GPU, which surfaces at its next use, says nothing about the value."""
+    return str(error).startswith(_GPU_FAULTS)
+
+
+@contextmanager
+def _unless_unsuitable() -> Iterator[None]:
+    try:
+        yield
+    except _NOT_A_NUMBER as error:
+        if _is_gpu_fault(error):
+            raise
+
+
 def _number(value: Any) -> float | Pending | None:
     """None if the value is not one real number."""
     try:
@@ -134,8 +155,9 @@ def _number(value: Any) -> float | Pending | None:
             number = value.item() if hasattr(value, "item") else value
             if not isinstance(number, str | bytes):
                 return float(number)
-    except _NOT_A_NUMBER:
-        pass
+    except _NOT_A_NUMBER as error:
+        if _is_gpu_fault(error):
+            raise
     return None
 
 
@@ -157,7 +179,7 @@ def _vector(name: str, value: Any) -> Sequence[float | Pending]:
             f"{what}, and a vector may have {MAX_VECTOR:,} values. Log a summary such as its mean, "
             "or store it with `log_samples`."
         )
-    with suppress(*_NOT_A_NUMBER):
+    with _unless_unsuitable():
         # A tensor made of others, such as a DTensor, may refuse `tolist`, and must do so now.
         if _on_gpu(value) and not hasattr(value, "__tensor_flatten__"):
             transfer = _Transfer(value.reshape(-1))

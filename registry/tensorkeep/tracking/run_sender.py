@@ -24,6 +24,7 @@ from tensorkeep.tracking.mlflow_client import (
 
 _MAX_MESSAGES = 20
 _MAX_POINTS = 4000
+_MANY_OUTPUTS = 50
 _FLUSH_SECONDS = 10
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "lost": "KILLED"}
 _NOT_LISTED = "Not listed here: that takes the logged models of MLflow 3. See `tensorkeep ls`."
@@ -33,9 +34,16 @@ class RunSender:
     """Sends one batch of a run's messages and points. Its caller holds the run's lock."""
 
     def __init__(
-        self, repo: Repository, connect: Callable[[str], MlflowClient], main_uri: str, run_id: int
+        self,
+        repo: Repository,
+        connect: Callable[[str], MlflowClient],
+        main_uri: str,
+        run_id: int,
+        known: Run | None = None,
     ) -> None:
+        """`known` is an earlier batch's `reusable`. If it has been deleted since, `send` fails."""
         self._repo, self._connect, self._main_uri = repo, connect, main_uri
+        self._known = known
         with repo.read() as tx:
             self._run, self._noted = runs.by_id(tx, run_id), outbox.mlflow_run(tx, run_id)
             self._messages = outbox.next_messages(tx, run_id, _MAX_MESSAGES)
@@ -49,6 +57,12 @@ class RunSender:
     @property
     def _client(self) -> MlflowClient:
         return self._connect(self.uri)
+
+    @property
+    def reusable(self) -> Run | None:
+        """The run in MLflow, if it is slow to fetch: that lists every model it ever logged."""
+        slow = self._remote and len(_outputs(self._remote)) >= _MANY_OUTPUTS
+        return self._remote if slow and self._run.status == "running" else None
 
     def send(self) -> bool:
         """Returns whether all has been sent that the run had when this object was made."""
@@ -96,7 +110,8 @@ class RunSender:
 
     def _attach(self) -> None:
         """Find the run in MLflow, or create it if MLflow has none."""
-        remote = self._fetch()
+        same = self._known and self._known.info.run_id == self._noted.id
+        remote = self._known if same else self._fetch()
         if remote is None:
             remote = self._find_or_create_run(self._run.updated)
             self._describe(remote, None, fresh=True)
@@ -243,7 +258,8 @@ class RunSender:
         times = dict.fromkeys(values, saved.created.timestamp()) | times
         for name, text in run_tags.of_parents(saved).items() - remote.data.tags.items():
             self._client.set_tag(remote.info.run_id, name, text)
-        outputs = remote.outputs.model_outputs if remote.outputs else []
+        # Another process may have sent part of it since the run was fetched.
+        outputs = _outputs((row.mirrored and self._known and self._fetch()) or remote)
         # A catalog that was rebuilt without its MLflow does not know what had been sent.
         sent_before = row.mirrored or any(output.step == saved.step for output in outputs)
         try:
@@ -305,6 +321,10 @@ class RunSender:
             # A promotion may have added a Model Registry since this object was made.
             registries = outbox.mlflow_run(tx, self._run.id).registries
             outbox.set_mlflow_run(tx, self._run.id, run._replace(registries=registries))
+
+
+def _outputs(remote: Run) -> list[LoggedModelOutput]:
+    return remote.outputs.model_outputs if remote.outputs else []
 
 
 def _milliseconds(seconds: float) -> int:

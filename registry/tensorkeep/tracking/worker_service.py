@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
@@ -55,6 +56,7 @@ class WorkerService:
         self._run_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._promoting = threading.Lock()
         self._holds: set[str] = set()
+        self._known_runs: dict[int, Run] = {}
         self._sent = 0
         self._notices: set[str] = set()
 
@@ -196,8 +198,14 @@ class WorkerService:
                 self._holds.discard(hold)
 
     def _send_locked(self, run_id: int) -> bool:
+        if known := self._known_runs.pop(run_id, None):
+            with contextlib.suppress(TensorkeepError):  # Someone may have deleted it in MLflow.
+                return self._send_with(run_id, known)
+        return self._send_with(run_id, None)
+
+    def _send_with(self, run_id: int, known: Run | None) -> bool:
         try:
-            sender = RunSender(self._repo, self._client, self._main_uri, run_id)
+            sender = RunSender(self._repo, self._client, self._main_uri, run_id, known)
         except GoneError:
             with self._naming_failures(partial(self._destination, run_id)):
                 self._sent += run_tags.send_farewell(
@@ -208,6 +216,8 @@ class WorkerService:
             with self._naming_failures(lambda: sender.uri):
                 done = sender.send()
                 self._mlflows.note_registry(run_id, sender.uri)
+            if reusable := sender.reusable:
+                self._known_runs[run_id] = reusable
             return done and self._repo.query(lambda tx: runs.exists(tx, run_id))
         finally:
             self._sent += sender.sent

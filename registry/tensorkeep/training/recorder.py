@@ -1,5 +1,6 @@
 """The buffer between `log` and the backend."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -8,6 +9,8 @@ from tensorkeep.backend.interface import RunHandle, Runs
 from tensorkeep.metrics.chunks import POINT, Chunk
 from tensorkeep.metrics.values import Values
 from tensorkeep.records import Checkpoint
+
+log = logging.getLogger("tensorkeep")
 
 _CHUNK_BYTES = 256 * POINT.size
 
@@ -21,6 +24,7 @@ class Recorder:
         self._tails: dict[str, tuple[int, bytearray]] = {}
         self._unwritten: dict[tuple[str, int], bytearray] = {}
         self._lock = threading.RLock()
+        self._warned = False
 
     def add(self, values: Values, step: int) -> None:
         self._logged.append((step, time.time(), values))
@@ -30,7 +34,14 @@ class Recorder:
             for _ in range(len(self._logged)):
                 step, when, values = self._logged.popleft()
                 for metric, value in values.items():
-                    self._tail(metric).extend(POINT.pack(step, float(value), when))
+                    try:
+                        point = POINT.pack(step, float(value), when)
+                    except RuntimeError as error:  # The other values must still be written.
+                        if not self._warned:
+                            log.warning("Values on the GPU are lost from step %s: %s", step, error)
+                        self._warned = True
+                    else:
+                        self._tail(metric).extend(point)
             chunks = [
                 Chunk(metric, self._segment, number, bytes(packed))
                 for (metric, number), packed in self._unwritten.items()

@@ -86,6 +86,7 @@ class RandomState:
         np.random.set_state((kind, key.numpy().astype(np.uint32), *position))
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # Or an earlier `manual_seed`, which waits for that, would win.
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])

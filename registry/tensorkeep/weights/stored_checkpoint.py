@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from tensorkeep.weights.type_notes import Notes
 
 WINDOW = 8 * BLOCK
 """The size of the buffer for bytes that cannot be read straight into their destination."""
+WIDE_WINDOW = 16 * BLOCK
+"""For reads of a whole model: a block for each request that may be in flight to a remote store."""
 
 
 class Span(NamedTuple):
@@ -45,6 +47,8 @@ class StoredCheckpoint:
     checkpoint: Checkpoint
     manifest: Manifest
     read: Callable[[Sequence[Wanted]], None]
+    read_ahead: Callable[[Sequence[Wanted]], None] | None = None
+    """Like `read`, for blocks that will be read again. None if `read` is as good."""
 
     @cached_property
     def notes(self) -> Notes:
@@ -122,6 +126,25 @@ class StoredCheckpoint:
             for block, parts in copies:
                 for inside, into in parts:
                     into[:] = block[inside : inside + len(into)]
+
+    def check(self, indices: Iterable[int]) -> None:
+        """Read the tensors' blocks and discard them, to find damage before anything changes."""
+        blocks: set[tuple[int, int]] = set()
+        for tensor in (self.manifest.tensors[index] for index in indices):
+            for blob, offset, _, shape in tensor.pieces:
+                size = tensor.size if shape is None else math.prod(shape) * tensor.width
+                starts = range(offset // BLOCK * BLOCK, offset + size if size else 0, BLOCK)
+                blocks.update((blob, start) for start in starts)
+        reader = replace(self, read=self.read_ahead or self.read)
+        window, used, ranges = np.empty(WIDE_WINDOW, np.uint8).data, 0, list[Any]()
+        for blob, start in sorted(blocks):
+            size = min(BLOCK, self.manifest.blobs[blob].size - start)
+            if used + size > WIDE_WINDOW:
+                reader.read_ranges(ranges)
+                used, ranges = 0, []
+            ranges.append((blob, start, window[used : used + size]))
+            used += size
+        reader.read_ranges(ranges)
 
     def stream(self, ranges: Iterable[tuple[int, int, int]]) -> Iterator[memoryview]:
         """The bytes of (tensor index, start, stop) end to end, in new buffers of at most WINDOW."""

@@ -43,6 +43,9 @@ class HttpBytes(HttpTopic):
     def reads_survive_removal(self) -> bool:
         return False
 
+    def reads_are_downloads(self) -> bool:
+        return self._shared.find() is None
+
     def manifest(self, checkpoint: Checkpoint) -> Manifest:
         with _gone_as_corrupt():
             query = {"ref": checkpoint.ref}

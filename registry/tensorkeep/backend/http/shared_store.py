@@ -40,7 +40,7 @@ class SharedStore:
             return self._server.get("registry", wire.About)
         return None
 
-    def _find(self) -> FolderStore | None:
+    def find(self) -> FolderStore | None:
         if _allowed() and self._about and self._about.folder:
             store = FolderStore(Path(self._about.folder))
             with suppress(TensorkeepError):
@@ -50,7 +50,7 @@ class SharedStore:
 
     def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> bool:
         """False if the server must be asked, which tells a blob that has moved from damage."""
-        if (store := self._find()) is None:
+        if (store := self.find()) is None:
             return False
         ids, located = {each.blob for each in wanted}, {}
         for batch in batched(list(ids), MAX_BLOBS):
@@ -68,7 +68,7 @@ class SharedStore:
 
         The identity file cannot tell: a copy of the store has it too, and so has a read-only mount.
         """
-        if (store := self._find()) is None:
+        if (store := self.find()) is None:
             return None
         name, cause = layout.pack(job, 0), None
         try:

@@ -29,6 +29,9 @@ class LocalBytes(Topic):
     def reads_survive_removal(self) -> bool:
         return self.repo.store.keeps_open_files
 
+    def reads_are_downloads(self) -> bool:
+        return self.repo.store.remote
+
     def manifest(self, checkpoint: Checkpoint) -> Manifest:
         try:
             return committed_manifest(self.repo, checkpoint.id)

@@ -13,6 +13,7 @@ from tensorkeep.maintenance.gc import after_routine
 from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.prune import attachments
 from tensorkeep.maintenance.prune.groups import RunGroup, find_groups, outranked
+from tensorkeep.maintenance.prune.pace import Pace
 from tensorkeep.records import Decision, Plan
 from tensorkeep.refs import Target
 from tensorkeep.repository.repository import Repository
@@ -103,27 +104,51 @@ def prune(
     return with_bytes(repo, plan)
 
 
-def routine(repo: Repository, run_id: int, ask: Ask, at_source: Collection[str] = ()) -> list[str]:
+def routine(
+    repo: Repository,
+    run_id: int,
+    ask: Ask,
+    at_source: Collection[str] = (),
+    pace: Pace | None = None,
+) -> list[str]:
     """Prune a run after a save, and free what earlier prunings removed. Returns the warnings."""
-    run, warnings = repo.query(lambda tx: runs.by_id(tx, run_id)), []
+
+    def look(tx: Tx) -> tuple[runs.RunRow, policies.StoredPolicy | None]:
+        run = runs.by_id(tx, run_id)
+        return run, policies.governing(tx, run.target)
+
+    (run, stored), pace = repo.query(look), pace or Pace()
+    warnings: list[str] = []
     try:
-        # Sending a checkpoint to MLflow voids the answer about it. Ask again now, since there may
-        # be no later save to prune after.
-        for _ in range(_ROUTINE_ROUNDS):
-            protection = Protection(ask, at_source)
-            advised = advise(repo, partial(find_groups, target=run.target), protection)
-            plans = (_apply(repo, *each, None, protection, run.target) for each in advised)
-            done = joined(plans, None)
-            warnings += done.warnings
-            if not any(_LATE in each.reasons for each in done.kept):
-                break
-        attachments.prune(repo, run.target, None, protection, run.pruned_under)
+        if stored and pace.is_due(stored.version):
+            saves = pace.saves
+            done, warnings = _prune_run(repo, run, ask, at_source)
+            pace.version, pace.planned = stored.version, len(done.kept)
+            pace.saves -= saves
     except NotFoundError:
         if repo.query(lambda tx: runs.by_id(tx, run_id)).target == run.target:
             raise
-        return routine(repo, run_id, ask, at_source)  # It was renamed meanwhile.
+        return routine(repo, run_id, ask, at_source, pace)  # It was renamed meanwhile.
     after_routine(repo, run.target, ask)
     return list(dict.fromkeys(warnings))
+
+
+def _prune_run(
+    repo: Repository, run: runs.RunRow, ask: Ask, at_source: Collection[str]
+) -> tuple[Plan, list[str]]:
+    """Returns the last plan, and the warnings of all."""
+    warnings = []
+    # Sending a checkpoint to MLflow voids the answer about it. Ask again now, since there may be
+    # no later save to prune after.
+    for _ in range(_ROUTINE_ROUNDS):
+        protection = Protection(ask, at_source)
+        advised = advise(repo, partial(find_groups, target=run.target), protection)
+        done = joined((_apply(repo, *each, None, protection, run.target) for each in advised), None)
+        warnings += done.warnings
+        if not any(_LATE in each.reasons for each in done.kept):
+            break
+    attachments.prune(repo, run.target, None, protection, run.pruned_under)
+    return done, warnings
 
 
 def after_finish(repo: Repository, run_id: int, ask: Ask) -> None:

@@ -1,6 +1,5 @@
 """Filling live tensors in place: which ones can be, and comparing them with saved values."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -72,13 +71,6 @@ def fill(stored: StoredCheckpoint, targets: list[FillTarget]) -> None:
     """Fill the targets, and tell autograd that they have changed."""
     torch.autograd.graph.increment_version([tensor for _, tensor in targets])
     transfer(stored, targets)
-
-
-def check_bytes(stored: StoredCheckpoint, indices: Iterable[int]) -> None:
-    """Read the tensors and discard them, so that damage is found before anything changes."""
-    tensors = stored.manifest.tensors
-    for _ in stored.stream((index, 0, tensors[index].size) for index in sorted(set(indices))):
-        pass
 
 
 def clash(stored: StoredCheckpoint, named: list[tuple[str, Any, Node]]) -> tuple[str, str] | None:

@@ -16,7 +16,7 @@ from tensorkeep.store.tree import Node
 from tensorkeep.weights.entries import Entry, find_weights, is_subclass, is_tensor, tensor_indices
 from tensorkeep.weights.load import in_place
 from tensorkeep.weights.load.hooks import has_extra_state, may_look, may_rewrite, tensors_under
-from tensorkeep.weights.load.in_place import FillTarget, check_bytes, same_values, targets_of
+from tensorkeep.weights.load.in_place import FillTarget, same_values, targets_of
 from tensorkeep.weights.load.new_state import load_nodes
 from tensorkeep.weights.load.retype import Retyper
 from tensorkeep.weights.load.undo import Snapshot, is_refusal, undone_on_error
@@ -208,7 +208,7 @@ class ModuleLoad:
                 "No name in %s matches the model: nothing was loaded.", self._stored.checkpoint
             )
         if not self._is_plain:
-            check_bytes(self._stored, [index for index, _ in self.direct])
+            self._stored.check(index for index, _ in self.direct)
         with undone_on_error() as snapshots:
             report = self.through_hooks(snapshots)
             in_place.fill(self._stored, self.direct)
@@ -245,9 +245,7 @@ class ModuleLoad:
         """Check the bytes that `through_hooks` needs."""
         if not self._is_plain:
             nodes = [self._items[saved] for saved in self._keys_to_read().values()]
-            check_bytes(
-                self._stored, [*tensor_indices(nodes), *(index for index, _ in self._early)]
-            )
+            self._stored.check([*tensor_indices(nodes), *(index for index, _ in self._early)])
 
     def _keys_to_read(self) -> dict[str, str]:
         keys = self._keys_for_hooks() if self._rewriters else self._match.pairs

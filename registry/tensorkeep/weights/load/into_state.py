@@ -16,7 +16,7 @@ from tensorkeep.weights import entries, live_state
 from tensorkeep.weights.entries import Entry
 from tensorkeep.weights.live_state import has_attributes, holds_live, is_writable, parts_of, setter
 from tensorkeep.weights.load import from_parts
-from tensorkeep.weights.load.in_place import FillTarget, check_bytes, clash, fill, targets_of
+from tensorkeep.weights.load.in_place import FillTarget, clash, fill, targets_of
 from tensorkeep.weights.load.into_module import ModuleLoad
 from tensorkeep.weights.load.new_state import load_nodes
 from tensorkeep.weights.load.retype import LoadStep, Retyper, mismatch
@@ -264,7 +264,7 @@ class Restore:
                 new = self._retyper.like(value, live, where)
                 keep = partial(Snapshot.keep_call, put=put, value=live)
                 steps.append(LoadStep(where, partial(put, new), keep))
-        check_bytes(self._stored, [index for index, _ in self._targets()])
+        self._stored.check(index for index, _ in self._targets())
         for load in self._modules:
             load.read()
         return [*steps, *self._tuples]

@@ -10,8 +10,9 @@ import torch
 
 from tensorkeep.errors import ConflictError
 from tensorkeep.store.manifest import Tensor
+from tensorkeep.store.packs import BLOCK
 from tensorkeep.weights.host_memory import allocate, bytes_of, is_flat, shaped
-from tensorkeep.weights.stored_checkpoint import WINDOW, Span, StoredCheckpoint
+from tensorkeep.weights.stored_checkpoint import WIDE_WINDOW, Span, StoredCheckpoint
 
 _ALIGNMENT = 64
 _kept = threading.local()
@@ -49,14 +50,17 @@ def empty_like_saved(
 
 
 def _slabs(target: torch.Tensor, width: int, start: int = 0) -> Iterator[tuple[torch.Tensor, int]]:
-    """Views of at most WINDOW stored bytes that cover the target in row-major order."""
-    if target.numel() * width <= WINDOW:
+    """Views that cover the target in row-major order. Each is a block if it can be, so that
+    windows are full, and never more than a window.
+    """
+    limit = BLOCK if target.is_contiguous() else WIDE_WINDOW
+    if target.numel() * width <= limit:
         yield target, start
         return
     if target.is_contiguous():
         target = target.view(-1)
     row = target[0].numel() * width
-    for part in target.split(WINDOW // row) if row <= WINDOW else target.unbind():
+    for part in target.split(limit // row) if row <= limit else target.unbind():
         yield from _slabs(part, width, start)
         start += part.numel() * width
 
@@ -89,11 +93,11 @@ def transfer(stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor
         _through_windows(stored, slabs)
 
 
-def _windows(*, cuda: bool) -> list[torch.Tensor]:
-    if not cuda:
-        return [allocate(WINDOW)]
+def _windows(gpu: torch.device | None) -> list[torch.Tensor]:
+    if gpu is None:
+        return [allocate(WIDE_WINDOW)]
     if not hasattr(_kept, "pinned"):
-        _kept.pinned = [allocate(WINDOW, pinned=True) for _ in range(2)]
+        _kept.pinned = [allocate(WIDE_WINDOW, pinned_for=gpu) for _ in range(2)]
     return list(_kept.pinned)
 
 
@@ -103,7 +107,7 @@ def _through_windows(stored: StoredCheckpoint, slabs: list[_Slab]) -> None:
     For CUDA there are two pinned buffers: one is read and checked while the other is sent.
     """
     devices = {slab.target.device for slab in slabs if slab.target.is_cuda}
-    windows = _windows(cuda=bool(devices))
+    windows = _windows(next(iter(devices), None))
     sent: list[list[torch.cuda.Event]] = [[] for _ in windows]
     try:
         for turn, batch in zip(itertools.cycle(range(len(windows))), _batches(slabs), strict=False):
@@ -125,7 +129,7 @@ def _batches(slabs: list[_Slab]) -> Iterator[list[tuple[_Slab, int]]]:
     batch: list[tuple[_Slab, int]] = []
     used = 0
     for slab in slabs:
-        if used + slab.size > WINDOW:
+        if used + slab.size > WIDE_WINDOW:
             yield batch
             batch, used = [], 0
         batch.append((slab, used))

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from tensorkeep.cuda_events import Arrival
 from tensorkeep.store.base import PAGE
 from tensorkeep.store.draft import ChangedError, Content, Draft
 from tensorkeep.store.packs import BLOCK
@@ -38,7 +39,7 @@ class StagingBuffer:
         starts = [0]
         for group in groups:
             starts.append(starts[-1] + group.size + -group.size % PAGE)
-        buffer = self._reserve(starts.pop(), pinned=bool(devices))
+        buffer = self._reserve(starts.pop(), next(iter(devices), None))
         slots = [buffer[at : at + group.size] for at, group in zip(starts, groups, strict=True)]
         arrivals = [self._copy_from_gpu(device, groups, slots) for device in devices]
         for group, slot in zip(groups, slots, strict=True):
@@ -48,7 +49,7 @@ class StagingBuffer:
 
         def blocks(start: int, size: int) -> Iterator[memoryview]:
             for arrival in arrivals:
-                arrival.synchronize()
+                arrival.wait()
             for offset in range(start, start + size, BLOCK):
                 yield memory[offset : min(offset + BLOCK, start + size)]
 
@@ -58,17 +59,20 @@ class StagingBuffer:
         ]
         return Draft(captured.tree, captured.tensors, contents)
 
-    def _reserve(self, size: int, *, pinned: bool) -> torch.Tensor:
+    def _reserve(self, size: int, gpu: torch.device | None) -> torch.Tensor:
+        pinned = gpu is not None
         if self._buffer is None or len(self._buffer) < size or pinned > self._pinned:
             for stream in self._streams.values():
                 stream.synchronize()
             self._buffer = None  # Freed first, so that the two never take memory together.
-            self._buffer, self._pinned = allocate(size, pinned=pinned), pinned
+            # With room to spare, since many states hold a log that grows a little at each save.
+            self._buffer = allocate(size + size // 256 + BLOCK, pinned_for=gpu)
+            self._pinned = pinned
         return self._buffer
 
     def _copy_from_gpu(
         self, device: torch.device, groups: list[BlobGroup], slots: list[torch.Tensor]
-    ) -> torch.cuda.Event:
+    ) -> Arrival:
         """Queue the copies after the work that made the state, and before any that changes it."""
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
@@ -81,7 +85,7 @@ class StagingBuffer:
         arrival = torch.cuda.Event()
         side.record_event(arrival)
         training.wait_event(arrival)
-        return arrival
+        return Arrival(arrival, device)
 
 
 def _versions(group: BlobGroup) -> list[int]:
