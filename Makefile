@@ -65,6 +65,7 @@ bench: install
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.age
 	$(BIN)/python -m benchmarks.finding
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.deployment

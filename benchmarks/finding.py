@@ -62,6 +62,7 @@ def filled(folder, count):
                 row |= dict.fromkeys(["pinned", "trashed", "slimmed", "mirrored"], False)
                 rows[tables.checkpoints].append(row)
                 score = {"checkpoint_id": row["id"], "run_id": run, "time": tx.now, "result": False}
+                score["step"] = step
                 rows[tables.scores] += [
                     score | {"metric": m, "value": x} for m, x in metrics.items()
                 ]

@@ -68,8 +68,8 @@ def _add_run(tx: Tx, number: int, chance: Random, rows: dict[Any, list[tuple[Any
         id_, generation = chance.randbytes(10).hex(), number * PER_RUN + place + 1
         order = id_, run, generation, generation, place * 100, None, None, tx.now
         facts = {"loss": chance.random()}, 3 * TENSOR, TENSOR, False, False, False, 0, None, None
-        rows[tables.checkpoints].append((*order, *facts, None, False))
-        rows[tables.scores].append((id_, "loss", run, facts[0]["loss"], tx.now, False))
+        rows[tables.checkpoints].append((*order, *facts, None, None, None, False))
+        rows[tables.scores].append((id_, "loss", run, place * 100, facts[0]["loss"], tx.now, False))
         rows[tables.marks].append((id_, generation, f"saved-{generation}", True, None))
         held = (frozen, False), (blob(f"{id_}-0"), False), (blob(f"{id_}-1"), True)
         rows[tables.refs] += [(id_, *each) for each in held]

@@ -10,6 +10,7 @@ from tensorkeep.catalog.tables import blobs, checkpoints, condemned, job_pins, p
 from tensorkeep.store.packs import Blob, Pack
 
 _LOCATION = sa.select(*(column for column in blobs.c if column.name != "damaged"))
+_COLUMNS = blobs.c.keys()
 _deltas = blobs.alias("deltas")
 _IS_BASE = sa.exists().where(_deltas.c.base == blobs.c.id)
 
@@ -26,13 +27,15 @@ class PackUse(NamedTuple):
 
 
 def _row(blob: Blob) -> dict[str, Any]:
-    return dict(zip(blobs.c.keys(), (*blob, False), strict=True))
+    return dict(zip(_COLUMNS, (*blob, False), strict=True))
 
 
 _BY_IDS = _LOCATION.where(blobs.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 
 def find(tx: Tx, ids: Iterable[str], *conditions: Any) -> dict[str, Blob]:
+    if not tx.sqlite:
+        return {r.id: Blob(*r) for r in tx.among(_LOCATION.where(*conditions), blobs.c.id, ids)}
     query = _BY_IDS.where(*conditions) if conditions else _BY_IDS
     return {row.id: Blob(*row) for batch in batches(ids) for row in tx.rows(query, ids=batch)}
 
@@ -95,7 +98,8 @@ def add(tx: Tx, fresh: Collection[Blob]) -> None:
     """Point each blob at a fresh copy, whatever its row said. Bases must come first."""
     insert = tx.upsert(blobs)
     changes = {name: insert.excluded[name] for name in blobs.c.keys() if name != "id"}  # noqa: SIM118
-    tx.many(insert.on_conflict_do_update(index_elements=["id"], set_=changes), [*map(_row, fresh)])
+    rows = [*{blob.id: _row(blob) for blob in fresh}.values()]
+    tx.bulk(insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows)
 
 
 def _unchanged(blob: Blob) -> sa.ColumnElement[bool]:

@@ -184,7 +184,7 @@ def refer(tx: Tx, manifest: Manifest) -> None:
         {"checkpoint_id": manifest.id, "blob_id": blob_id, "optimizer": blob_id not in needed}
         for blob_id in {blob.id for blob in manifest.blobs}
     ]
-    tx.many(refs.insert(), rows)
+    tx.bulk(refs.insert(), rows)
 
 
 def add_results(tx: Tx, row: Row, metrics: Mapping[str, float]) -> None:

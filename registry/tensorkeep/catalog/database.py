@@ -97,6 +97,13 @@ class Tx:
         if rows:
             self.connection.execute(statement, rows)
 
+    def bulk(self, insert: Any, rows: Sequence[dict[str, Any]]) -> None:
+        """Like `many`, for thousands of whole rows. They hold no `Typed`, and no key twice."""
+        if self.sqlite or not rows:
+            self.many(insert, rows)
+        else:
+            self.execute(postgres.from_rows(insert, rows))
+
     def rows(self, statement: sa.Executable, **parameters: Any) -> Sequence[Any]:
         """All result rows. `parameters` let a statement be built once, which is the slow part."""
         return self.connection.execute(statement, parameters).all()
@@ -106,13 +113,20 @@ class Tx:
         if ids is None:
             yield from self.rows(query)
             return
-        for batch in batches(ids):
-            yield from self.rows(query.where(column.in_(batch)))
+        for condition in self.one_of(column, ids):
+            yield from self.rows(query.where(condition))
+
+    def one_of(self, column: sa.Column[T], ids: Iterable[T]) -> Iterator[sa.ColumnElement[bool]]:
+        """Conditions, each for a statement of its own, that together match any number of `ids`."""
+        if self.sqlite:
+            yield from map(column.in_, batches(ids))
+        elif whole := list(ids):
+            yield postgres.one_of(column, whole)
 
     def delete(self, column: sa.Column[str], ids: Iterable[str]) -> None:
         """Delete the rows whose `column` is one of any number of `ids`."""
-        for batch in batches(ids):
-            self.execute(column.table.delete().where(column.in_(batch)))
+        for condition in self.one_of(column, ids):
+            self.execute(column.table.delete().where(condition))
 
     def first(self, statement: sa.Executable, **parameters: Any) -> Any:
         return self.connection.execute(statement, parameters).first()

@@ -24,7 +24,7 @@ def pin(tx: Tx, job: str, blob_ids: Collection[str]) -> None:
     if not holds.exists(tx, job):
         raise JobExpiredError
     rows = [{"job_id": job, "blob_id": blob_id} for blob_id in blob_ids]
-    tx.many(tx.upsert(job_pins).on_conflict_do_nothing(), rows)
+    tx.bulk(tx.upsert(job_pins).on_conflict_do_nothing(), rows)
 
 
 def of_project(tx: Tx, project: str, ids: Collection[str]) -> set[str]:

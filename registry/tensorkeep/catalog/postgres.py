@@ -1,9 +1,11 @@
 """What is particular to PostgreSQL: its connections, and a gate that no frozen client can hold."""
 
+import json
 import os
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
@@ -77,6 +79,19 @@ def engine(url: str) -> sa.Engine:
 def _close_pool(pool: sa.Pool, owner: int) -> None:
     if os.getpid() == owner:
         pool.dispose()
+
+
+def one_of(column: sa.Column[Any], values: list[Any]) -> sa.ColumnElement[bool]:
+    """One parameter for all, since each costs the client more than its row costs the server."""
+    return column == sa.any_(sa.literal(values, sa.ARRAY(column.type)))
+
+
+def from_rows(insert: Any, rows: Sequence[dict[str, Any]]) -> Any:
+    """The insert as one statement, with the rows as one parameter."""
+    text = json.dumps(rows, default=lambda data: f"\\x{data.hex()}")
+    blank = sa.literal_column(f"NULL::{insert.table.name}")
+    given = sa.func.json_populate_recordset(blank, sa.cast(sa.literal(text, sa.Text), sa.JSON))
+    return insert.from_select(rows[0], sa.select(given.table_valued(*rows[0])))
 
 
 def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> None:
