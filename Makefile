@@ -64,6 +64,7 @@ stress: install
 bench: install
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.job
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.age
 	$(BIN)/python -m benchmarks.finding

@@ -10,6 +10,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
+from tensorkeep.tracking import worker_client
 from tests.support import eventually
 
 NETS = """
@@ -71,3 +72,16 @@ def test_the_results_of_the_eval_command_arrive(mirrored):
 def test_emptying_the_trash_just_before_exit_deletes_the_logged_model(mirrored):
     run_script(mirrored, "registry.remove('r@1'); registry.gc(empty_trash=True)")
     assert list(mirrored.models()) == ["r-step-2"]
+
+
+def test_an_idle_worker_leaves_and_another_takes_its_place(local, monkeypatch):
+    monkeypatch.setattr(worker_client, "_IDLE_SECONDS", 0.1)
+    registry = tk.Registry(local.folder)
+    with registry.start_run("r") as run:
+        first = worker_client.shared(registry.url)._worker.process
+        assert first.wait(120) == 0
+        assert len(local.runs()) == 1
+        # As if it were still on its way out.
+        monkeypatch.setattr(first, "poll", lambda: None)
+        run.log({"loss": 0.5}, step=1)
+    assert local.history(local.runs()[0], "loss") == [(1, 0.5)]

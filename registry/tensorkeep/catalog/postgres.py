@@ -89,7 +89,7 @@ def one_of(column: sa.Column[Any], values: list[Any]) -> sa.ColumnElement[bool]:
 def from_rows(insert: Any, rows: Sequence[dict[str, Any]]) -> Any:
     """The insert as one statement, with the rows as one parameter."""
     text = json.dumps(rows, default=lambda data: f"\\x{data.hex()}")
-    blank = sa.literal_column(f"NULL::{insert.table.name}")
+    blank: sa.ColumnElement[Any] = sa.literal_column(f"NULL::{insert.table.name}")
     given = sa.func.json_populate_recordset(blank, sa.cast(sa.literal(text, sa.Text), sa.JSON))
     return insert.from_select(rows[0], sa.select(given.table_valued(*rows[0])))
 

@@ -32,22 +32,38 @@ class Worker:
     def __init__(self, registry: str, main_uri: str) -> None:
         self._registry, self._main_uri = registry, main_uri
         self._woken = threading.Event()
+        self._sweeping = False
         self._loading = threading.Lock()
         self._service: WorkerService | None = None
 
-    def serve(self, control: socket.socket, parent: int) -> None:
-        """Take wake-ups and calls from the socket until the parent closes it or ends."""
+    def serve(self, control: socket.socket, parent: int, idle_seconds: float) -> None:
+        """Take wake-ups and calls until the parent closes the socket, ends, or long has none."""
         threading.Thread(target=self._send_when_woken, daemon=True).start()
+        calls: list[threading.Thread] = []
+        active, leaving = time.monotonic(), False
         # The parent's forked children may keep the socket open, so watch the parent itself too.
         while os.getppid() == parent:
             if select.select([control], [], [], 0.5)[0]:
                 data, channels, _, _ = socket.recv_fds(control, 1, 1)
-                if not data:
-                    return
                 if channels:
-                    threading.Thread(target=self._answer, args=channels, daemon=True).start()
-                else:
+                    calls.append(threading.Thread(target=self._answer, args=channels, daemon=True))
+                    calls[-1].start()
+                elif data:
                     self._woken.set()
+                elif leaving and self._is_busy(calls):
+                    time.sleep(0.5)
+                else:
+                    return
+            calls = [each for each in calls if each.is_alive()]
+            if self._is_busy(calls):
+                active = time.monotonic()
+            elif not leaving and time.monotonic() - active > idle_seconds:
+                # What has been sent can still be read. For the rest the parent starts another.
+                control.shutdown(socket.SHUT_RD)
+                leaving = True
+
+    def _is_busy(self, calls: list[threading.Thread]) -> bool:
+        return self._woken.is_set() or self._sweeping or any(each.is_alive() for each in calls)
 
     def stop(self) -> None:
         if self._service:
@@ -64,6 +80,7 @@ class Worker:
     def _send_when_woken(self) -> None:
         pause = _PAUSE_SECONDS
         while self._woken.wait():
+            self._sweeping = True
             self._woken.clear()
             try:
                 self._loaded().sweep()
@@ -72,6 +89,7 @@ class Worker:
                 self._woken.set()
                 pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
             time.sleep(pause)
+            self._sweeping = False
 
     def _answer(self, descriptor: int) -> None:
         # An OSError here means that the caller has stopped waiting.
@@ -117,12 +135,12 @@ class Worker:
 
 
 def main() -> None:
-    registry, main_uri, parent = json.loads(os.environ.pop(SETTINGS))
+    registry, main_uri, parent, idle_seconds = json.loads(os.environ.pop(SETTINGS))
     # MLflow's own code falls back on the default URI in places, and would make ./mlflow.db.
     os.environ["MLFLOW_TRACKING_URI"] = main_uri
     worker = Worker(registry, main_uri)
     try:
-        worker.serve(socket.socket(fileno=0), parent)
+        worker.serve(socket.socket(fileno=0), parent, idle_seconds)
     finally:
         try:
             worker.stop()

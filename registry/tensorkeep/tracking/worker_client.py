@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tensorkeep import errors
@@ -22,6 +23,8 @@ from tensorkeep.tracking import databricks, sqlite_uris
 # Before its answer, the worker writes an empty line whenever MLflow shows a sign of life.
 PULSE = b"\n"
 SETTINGS = "_TENSORKEEP_WORKER"
+# A worker holds 230 MB, and a new one takes seconds of CPU to import MLflow.
+_IDLE_SECONDS = 120
 
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -73,7 +76,7 @@ class WorkerClient:
             return
         # A full buffer holds enough wake-ups already.
         with contextlib.suppress(BlockingIOError):
-            self._running(main_uri).control.send(b"w")
+            self._send(main_uri, lambda control: control.send(b"w"))
 
     def call(
         self, main_uri: str, request: list[Any], patience: float, limit: float | None
@@ -85,11 +88,13 @@ class WorkerClient:
         """
         deadline = None if limit is None else time.monotonic() + limit
         try:
-            worker = self._running(main_uri)
             ours, theirs = socket.socketpair()
             with ours:
                 with theirs:
-                    socket.send_fds(worker.control, [b"c"], [theirs.fileno()])
+                    # Held until the answer, since a worker ends with its last reference.
+                    _worker = self._send(
+                        main_uri, lambda to: socket.send_fds(to, [b"c"], [theirs.fileno()])
+                    )
                 ours.settimeout(patience)
                 ours.sendall(json.dumps(request).encode() + b"\n")
                 answer = _receive(ours, patience, deadline)
@@ -103,24 +108,35 @@ class WorkerClient:
             raise getattr(errors, answer["error"])(answer["message"])
         return answer["result"], answer["notices"]
 
+    def _send(self, main_uri: str, send: Callable[[socket.socket], object]) -> "_Process":
+        """Returns the worker that got it."""
+        worker = self._running(main_uri)
+        try:
+            send(worker.control)
+        except BrokenPipeError:  # It was idle, and is leaving.
+            worker.has_left = True
+            worker = self._running(main_uri)
+            send(worker.control)
+        return worker
+
     def _running(self, main_uri: str) -> "_Process":
         if self._owner != os.getpid():  # A forked child gets a worker of its own, if it ever asks.
             self._lock, self._owner, self._worker = threading.Lock(), os.getpid(), None
         with self._lock:
             worker = self._worker
-            if worker is None or worker.main_uri != main_uri or worker.process.poll() is not None:
+            if worker is None or worker.main_uri != main_uri or not worker.is_there():
                 worker = self._worker = _Process(self._registry, main_uri)
             return worker
 
 
 class _Process:
-    """A worker process. It ends when this object is collected, or when its parent ends."""
+    """A worker process. It ends when this object is collected, its parent ends, or it is idle."""
 
     def __init__(self, registry: str, main_uri: str) -> None:
-        self.main_uri = main_uri
+        self.main_uri, self.has_left = main_uri, False
         environment = {k: v for k, v in os.environ.items() if k not in _WITHHELD} | _ENVIRONMENT
         # URLs may hold passwords, and a command line is visible to every user of the machine.
-        environment[SETTINGS] = json.dumps([registry, main_uri, os.getpid()])
+        environment[SETTINGS] = json.dumps([registry, main_uri, os.getpid(), _IDLE_SECONDS])
         self.control, theirs = socket.socketpair()
         self.control.setblocking(False)
         with theirs:
@@ -136,6 +152,9 @@ class _Process:
         stop = weakref.finalize(self, _stop, self.process, self.control, os.getpid())
         # Runs that close at exit still need the worker, which ends by itself after this process.
         stop.atexit = False
+
+    def is_there(self) -> bool:
+        return not self.has_left and self.process.poll() is None
 
 
 def _receive(channel: socket.socket, patience: float, deadline: float | None) -> Any:
