@@ -172,6 +172,7 @@ class OnDevice(unittest.TestCase):
 
     @needs_gpu
     def test_a_seed_from_before_cuda_starts_does_not_undo_a_restore(self):
+        torch.cuda.init()
         self.saved({"random": tk.RandomState()})
         printed = self.in_new_process(
             "torch.manual_seed(123)\n"

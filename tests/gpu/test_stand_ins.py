@@ -64,15 +64,15 @@ def test_a_forked_worker_gets_none_of_the_pinned_pages(cuda):
     assert (os.waitpid(child, 0)[1], buffer[0]) == (0, 7)
 
 
-def test_a_state_that_grows_a_little_keeps_its_buffer(registry, monkeypatch):
+def test_a_state_that_keeps_growing_a_little_gets_a_new_buffer_once(registry, monkeypatch):
     sizes, allocate = [], staging_buffer.allocate
     monkeypatch.setattr(
         staging_buffer, "allocate", lambda size, **how: sizes.append(size) or allocate(size, **how)
     )
     with registry.start_run("r") as run:
-        for step in range(1, 4):
+        for step in range(1, 5):
             run.save({"log": torch.ones(step * 10_000)}, step=step)
-    assert len(sizes) == 1
+    assert len(sizes) == 2
 
 
 def test_an_event_is_looked_at_on_its_gpu_and_outside_other_threads_captures(cuda, monkeypatch):

@@ -36,3 +36,11 @@ def test_a_long_run_is_pruned_once_in_several_saves_and_when_it_closes(registry,
         registry.set_policy("r", tk.Keep(last=5))
         assert [save(run, step) for step in (11, 12)] == [5, 6]
     assert steps(registry, "r") == [8, 9, 10, 11, 12]
+
+
+def test_runs_that_share_a_limit_are_pruned_after_every_save(registry, monkeypatch, save):
+    monkeypatch.setattr(pace, "CHECKPOINTS_PER_SAVE", 1)
+    registry.set_policy("default/", tk.Keep(last=2, max_bytes="1GB"))
+    train(registry, "other", [1, 2])
+    with registry.start_run("r") as run:
+        assert [save(run, step) for step in range(4)] == [1, 2, 2, 2]

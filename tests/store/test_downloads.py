@@ -6,8 +6,12 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.api.registry import backend_of
+from tensorkeep.backend.reads import open_stored
 from tensorkeep.store import s3
 from tensorkeep.store.packs import BLOCK
+from tensorkeep.weights.load.crop import CroppedCheckpoint
+from tensorkeep.weights.load.into_tensors import transfer
 from tests.states import assert_same, fresh, saved
 
 
@@ -54,3 +58,17 @@ def test_the_path_to_a_gpu_has_sixteen_ranges_in_flight(on_s3, monkeypatch):
     before_each_range(monkeypatch, lambda _: first.acquire(blocking=False) and together.wait())
     loaded = on_s3.weights("run", dtype=torch.bfloat16)
     assert_same(dict(loaded), {name: each.bfloat16() for name, each in state.items()})
+
+
+def test_a_shard_of_an_unsharded_tensor_is_checked_where_it_lies_and_downloaded_once(
+    on_s3, monkeypatch
+):
+    whole, shard, sizes = fresh(BLOCK // 2), torch.empty(BLOCK // 4), []
+    stored = CroppedCheckpoint.of(open_stored(backend_of(on_s3), saved(on_s3, {"w": whole})))
+    second_half = stored.crop(0, [len(shard)], shard.shape)
+    before_each_range(monkeypatch, sizes.append)
+    stored.check([second_half])
+    assert sizes == [BLOCK]
+    transfer(stored, [(second_half, shard)])
+    assert sizes == [BLOCK]
+    assert torch.equal(shard, whole[len(shard) :])

@@ -202,3 +202,4 @@ def test_a_run_with_many_models_is_fetched_once_and_again_if_it_is_deleted(local
         run.save(STATE, step=4).result()
         local.sync()
         assert repo_of(local.registry).query(outbox.size) == 0
+        assert "r-step-4" not in local.models()

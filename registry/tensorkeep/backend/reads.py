@@ -35,8 +35,8 @@ def open_stored(backend: Backend, checkpoint: Checkpoint) -> "StoredCheckpoint":
 
     contents = backend.bytes
     manifest, read = contents.manifest(checkpoint), partial(contents.read, checkpoint)
-    weights = sum(blob.size for blob in manifest.blobs if not blob.optimizer)
-    if not contents.reads_are_downloads() or weights <= cache_bound.limit() // 2:
+    size = sum(blob.size for blob in manifest.blobs)
+    if not contents.reads_are_downloads() or size <= cache_bound.limit() // 2:
         return StoredCheckpoint(checkpoint, manifest, read)
     spool = Spool(read)
     return StoredCheckpoint(checkpoint, manifest, spool.read, spool.read_and_hold)

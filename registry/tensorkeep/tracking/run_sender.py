@@ -256,7 +256,12 @@ class RunSender:
         if not self._repo.changed(lambda tx: outbox.mark_mirrored(tx, saved.id)):
             return True
         times = dict.fromkeys(values, saved.created.timestamp()) | times
-        for name, text in run_tags.of_parents(saved).items() - remote.data.tags.items():
+        tags = remote.data.tags
+        if self._known:
+            # This fails if the run has been deleted since, which making a model would not.
+            self._client.set_tag(remote.info.run_id, "tensorkeep.ref", str(self._run.target))
+            tags = {}
+        for name, text in run_tags.of_parents(saved).items() - tags.items():
             self._client.set_tag(remote.info.run_id, name, text)
         # Another process may have sent part of it since the run was fetched.
         outputs = _outputs((row.mirrored and self._known and self._fetch()) or remote)

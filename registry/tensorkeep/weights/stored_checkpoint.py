@@ -58,6 +58,10 @@ class StoredCheckpoint:
     def _held(self) -> set[str]:
         return {blob.id for blob in self.manifest.held(self.checkpoint.slimmed)}
 
+    def is_one_stretch(self, index: int) -> bool:
+        """Whether a block of the tensor costs one block to read, as one of a shard's may not."""
+        return all(piece.start is None for piece in self.manifest.tensors[index].pieces)
+
     def fill(self, spans: Iterable[Span]) -> None:
         """Read each span into its destination."""
         ranges = []

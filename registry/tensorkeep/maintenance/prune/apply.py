@@ -123,7 +123,9 @@ def routine(
         if stored and pace.is_due(stored.version):
             saves = pace.saves
             done, warnings = _prune_run(repo, run, ask, at_source)
-            pace.version, pace.planned = stored.version, len(done.kept)
+            # Runs that share a limit would put each other's surplus in the trash for a whole day.
+            shared = stored.target.endswith("/") and "max_bytes" in stored.rules
+            pace.version, pace.planned = stored.version, 0 if shared else len(done.kept)
             pace.saves -= saves
     except NotFoundError:
         if repo.query(lambda tx: runs.by_id(tx, run_id)).target == run.target:

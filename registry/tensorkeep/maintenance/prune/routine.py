@@ -30,9 +30,9 @@ class _Background:
         self._prune = warning_on_failure("pruning", partial(prune, self.warnings))
         self._turn, self._waiting = threading.Lock(), False
 
-    def note_save(self) -> None:
-        self._saves += 1
-        self._pace.saves += 1
+    def note_saves(self, count: int) -> None:
+        self._saves += count
+        self._pace.saves += count
         self._wake()
 
     def finish(self) -> None:
@@ -68,12 +68,12 @@ class RoutinePruning:
         view._repo = repo  # noqa: SLF001
         return view
 
-    def after_save(self, run_id: int, attempt: str) -> None:
-        """Returns at once. `finish` waits for the pruning."""
+    def after_save(self, run_id: int, attempt: str, *, new: bool = True) -> None:
+        """Returns at once; `finish` waits for the pruning. A save that is not `new` was counted."""
         if attempt not in self._attempts:
             prune = partial(self._prune_and_warn, run_id)
             self._attempts[attempt] = _Background(prune, self._paces[run_id])
-        self._attempts[attempt].note_save()
+        self._attempts[attempt].note_saves(int(new))
 
     def _prune_and_warn(self, run_id: int, warned: list[str]) -> None:
         for warning in apply.routine(self._repo, run_id, self._ask, (), self._paces[run_id]):

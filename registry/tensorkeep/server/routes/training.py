@@ -178,7 +178,7 @@ def end(caller: Trainer, body: End) -> list[str]:
     run, pruning = body.handle(caller), caller.backend.pruning
     if body.saved and run.token:
         # The server that took the last save may have been stopped before it pruned.
-        pruning.after_save(run.id, run.token)
+        pruning.after_save(run.id, run.token, new=False)
     warnings = pruning.warnings(run.token)
     caller.backend.runs.end(run, body.status)
     return warnings

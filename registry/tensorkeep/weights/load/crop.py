@@ -18,7 +18,7 @@ class CroppedCheckpoint(StoredCheckpoint):
     @staticmethod
     def of(stored: StoredCheckpoint) -> "CroppedCheckpoint":
         manifest = replace(stored.manifest, tensors=stored.manifest.tensors.copy())
-        return CroppedCheckpoint(stored.checkpoint, manifest, stored.read)
+        return CroppedCheckpoint(stored.checkpoint, manifest, stored.read, stored.read_ahead)
 
     def crop(self, index: int, start: Sequence[int], shape: Sequence[int]) -> int:
         """Add the box at `start` of a tensor, and return the index to read it by."""
@@ -32,6 +32,17 @@ class CroppedCheckpoint(StoredCheckpoint):
             pieces = whole.pieces
         tensors.append(whole._replace(shape=box[1], memory_format=None, pieces=pieces))
         return len(tensors) - 1
+
+    def is_one_stretch(self, index: int) -> bool:
+        return index not in self._boxes and super().is_one_stretch(index)
+
+    def check(self, indices: Iterable[int]) -> None:
+        """A box has the pieces of its whole tensor, so only `fill` knows which bytes it needs."""
+        wanted, tensors = {*indices}, self.manifest.tensors
+        super().check(wanted - self._boxes.keys())
+        boxes = ((index, 0, tensors[index].size) for index in sorted(wanted & self._boxes.keys()))
+        for _ in replace(self, read=self.read_ahead or self.read).stream(boxes):
+            pass
 
     def fill(self, spans: Iterable[Span]) -> None:
         direct = []

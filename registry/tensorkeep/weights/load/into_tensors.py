@@ -49,11 +49,10 @@ def empty_like_saved(
     return torch.empty(saved.shape, dtype=dtype, device=device, memory_format=layout)
 
 
-def _slabs(target: torch.Tensor, width: int, start: int = 0) -> Iterator[tuple[torch.Tensor, int]]:
-    """Views that cover the target in row-major order. Each is a block if it can be, so that
-    windows are full, and never more than a window.
-    """
-    limit = BLOCK if target.is_contiguous() else WIDE_WINDOW
+def _slabs(
+    target: torch.Tensor, width: int, limit: int, start: int = 0
+) -> Iterator[tuple[torch.Tensor, int]]:
+    """Views of at most `limit` stored bytes that cover the target in row-major order."""
     if target.numel() * width <= limit:
         yield target, start
         return
@@ -61,7 +60,7 @@ def _slabs(target: torch.Tensor, width: int, start: int = 0) -> Iterator[tuple[t
         target = target.view(-1)
     row = target[0].numel() * width
     for part in target.split(limit // row) if row <= limit else target.unbind():
-        yield from _slabs(part, width, start)
+        yield from _slabs(part, width, limit, start)
         start += part.numel() * width
 
 
@@ -77,7 +76,11 @@ def transfer(stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor
         if target.dtype is dtype and is_flat(target) and target.data_ptr() not in direct:
             direct[target.data_ptr()] = Span(index, 0, bytes_of(target))
         else:
-            for part, start in _slabs(target.detach(), saved.width):
+            # Single blocks fill the windows best.
+            limit = (
+                BLOCK if target.is_contiguous() and stored.is_one_stretch(index) else WIDE_WINDOW
+            )
+            for part, start in _slabs(target.detach(), saved.width, limit):
                 slabs.append(_Slab(index, start, part.numel() * saved.width, dtype, part))
     # Two reads at once into memory that overlaps would fail each other's checksums.
     apart: list[Span] = []

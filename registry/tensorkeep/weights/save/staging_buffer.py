@@ -64,10 +64,10 @@ class StagingBuffer:
         if self._buffer is None or len(self._buffer) < size or pinned > self._pinned:
             for stream in self._streams.values():
                 stream.synchronize()
+            # A state that has grown once will again, as one that holds a log does at each save.
+            spare = 0 if self._buffer is None else size // 64 + BLOCK
             self._buffer = None  # Freed first, so that the two never take memory together.
-            # With room to spare, since many states hold a log that grows a little at each save.
-            self._buffer = allocate(size + size // 256 + BLOCK, pinned_for=gpu)
-            self._pinned = pinned
+            self._buffer, self._pinned = allocate(size + spare, pinned_for=gpu), pinned
         return self._buffer
 
     def _copy_from_gpu(
@@ -78,13 +78,13 @@ class StagingBuffer:
             self._streams[device] = torch.cuda.Stream(device)
         side, training = self._streams[device], torch.cuda.current_stream(device)
         side.wait_stream(training)
-        with torch.cuda.stream(side):
+        # The device too: leaving only the stream would make a context on the current GPU.
+        with torch.cuda.device(device), torch.cuda.stream(side):
             for group, slot in zip(groups, slots, strict=True):
                 if group.tensors[0].device == device:
                     _copy(group, slot, non_blocking=True)
-        arrival = torch.cuda.Event()
-        side.record_event(arrival)
-        training.wait_event(arrival)
+            arrival = side.record_event()
+            training.wait_event(arrival)
         return Arrival(arrival, device)
 
 
