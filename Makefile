@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 EVERYTHING := '.[postgres,s3,server,lightning,ignite,accelerate,transformers,dev]'
 # More workers than CI has cores, since many tests wait for a server or a timeout. The groups
 # and their order are those of tests/scheduling.py.
-PYTEST := -m pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(TESTS)
+PYTEST := -m pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(TESTS)
 OLDEST := .tools/oldest
 OLDEST_PIP := $(OLDEST)/bin/python -m pip install --disable-pip-version-check
 THEIRS := torch numpy pandas sqlalchemy h5py pillow safetensors
