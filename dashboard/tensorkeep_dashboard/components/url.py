@@ -95,10 +95,12 @@ def select(
     default: str | None = None,
     text: Callable[[str], str] = str,
     keep: Sequence[str] | None = None,
+    drop: Sequence[str] = (),
     **style: Any,
 ) -> str:
     value = one_of(name, options, default)
-    st.selectbox(label, options, format_func=text, **bind(name, value, keep=keep), **style)
+    style |= bind(name, value, keep=keep, drop=drop)
+    st.selectbox(label, options, format_func=text, **style)
     return value
 
 

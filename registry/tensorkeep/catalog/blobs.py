@@ -97,7 +97,7 @@ def add_packs(tx: Tx, written: Iterable[Pack], *, verified: float | None = None)
 def add(tx: Tx, fresh: Collection[Blob]) -> None:
     """Point each blob at a fresh copy, whatever its row said. Bases must come first."""
     insert = tx.upsert(blobs)
-    changes = {name: insert.excluded[name] for name in blobs.c.keys() if name != "id"}  # noqa: SIM118
+    changes = {name: insert.excluded[name] for name in _COLUMNS if name != "id"}
     rows = [*{blob.id: _row(blob) for blob in fresh}.values()]
     tx.bulk(insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows)
 

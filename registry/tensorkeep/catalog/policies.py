@@ -19,6 +19,11 @@ class StoredPolicy(NamedTuple):
     rules: dict[str, Any]
     version: str
 
+    @property
+    def bounds_project(self) -> bool:
+        """Whether its `max_bytes` limits all of a project's runs together."""
+        return self.target.endswith("/") and "max_bytes" in self.rules
+
 
 class Draft(NamedTuple):
     """A policy that is not stored yet. With None for `rules`, one that is not cleared yet."""

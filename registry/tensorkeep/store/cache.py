@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from tensorkeep.settings import cache_folder, cpus
 from tensorkeep.store.cache_bound import BLOCKS, limit, made, room_for
-from tensorkeep.store.packs import BLOCK, SEAL, Wanted, seal
+from tensorkeep.store.packs import SEAL, Wanted, seal, single_blocks
 from tensorkeep.store.threads import share
 
 log = logging.getLogger("tensorkeep")
@@ -48,11 +48,7 @@ class Cache:
 
     def fill(self, wanted: Sequence[Wanted]) -> list[Wanted]:
         """Fill in what is here, and return the other blocks."""
-        blocks = [
-            Wanted(blob, start + offset, into[offset : offset + BLOCK])
-            for blob, start, into in wanted
-            for offset in range(0, len(into), BLOCK)
-        ]
+        blocks = single_blocks(wanted)
         if not limit():
             return blocks
         folder, hits = _folder(), set()

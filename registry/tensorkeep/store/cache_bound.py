@@ -9,11 +9,12 @@ import os
 import re
 import shutil
 import struct
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from tensorkeep.errors import InvalidInputError
 from tensorkeep.settings import cache_folder
@@ -41,6 +42,12 @@ def limit() -> int:
             f"$TENSORKEEP_CACHE_GB is {text!r}; set a number such as 50, or 0 for no cache."
         )
     return int(float(text) * 1e9)
+
+
+def nameless_file() -> IO[bytes]:
+    """Outside the bound, and gone after a kill. It is not in /tmp, which may be memory."""
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(buffering=0, dir=cache_folder())
 
 
 def made(part: str) -> Path:

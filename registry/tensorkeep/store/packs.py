@@ -69,6 +69,14 @@ class Wanted(NamedTuple):
     into: memoryview
 
 
+def single_blocks(wanted: Iterable[Wanted]) -> list[Wanted]:
+    return [
+        Wanted(blob, start + offset, into[offset : offset + BLOCK])
+        for blob, start, into in wanted
+        for offset in range(0, len(into), BLOCK)
+    ]
+
+
 class Pack(NamedTuple):
     name: str
     size: int

@@ -2,14 +2,14 @@
 
 import os
 import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from tensorkeep.settings import cache_folder
-from tensorkeep.store.packs import BLOCK, Wanted, checksum
+from tensorkeep.store.cache_bound import nameless_file
+from tensorkeep.store.packs import BLOCK, Wanted, checksum, single_blocks
 
 
 class Spool:
@@ -40,19 +40,13 @@ class Spool:
 
     @cached_property
     def _file(self) -> int:
-        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = tempfile.TemporaryFile(buffering=0, dir=cache_folder())  # noqa: SIM115
+        file = nameless_file()
         weakref.finalize(self, file.close)
         return file.fileno()
 
     def _fill(self, wanted: Sequence[Wanted]) -> list[Wanted]:
         """Fill in what is held, and return the other blocks."""
-        blocks = (
-            Wanted(blob, start + offset, into[offset : offset + BLOCK])
-            for blob, start, into in wanted
-            for offset in range(0, len(into), BLOCK)
-        )
-        return [block for block in blocks if not self._load(block)]
+        return [block for block in single_blocks(wanted) if not self._load(block)]
 
     def _load(self, block: Wanted) -> bool:
         with suppress(KeyError, OSError):

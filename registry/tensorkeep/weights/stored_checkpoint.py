@@ -139,7 +139,7 @@ class StoredCheckpoint:
                 size = tensor.size if shape is None else math.prod(shape) * tensor.width
                 starts = range(offset // BLOCK * BLOCK, offset + size if size else 0, BLOCK)
                 blocks.update((blob, start) for start in starts)
-        reader = replace(self, read=self.read_ahead or self.read)
+        reader = self._reading_ahead()
         window, used, ranges = np.empty(WIDE_WINDOW, np.uint8).data, 0, list[Any]()
         for blob, start in sorted(blocks):
             size = min(BLOCK, self.manifest.blobs[blob].size - start)
@@ -149,6 +149,9 @@ class StoredCheckpoint:
             ranges.append((blob, start, window[used : used + size]))
             used += size
         reader.read_ranges(ranges)
+
+    def _reading_ahead(self) -> "StoredCheckpoint":
+        return replace(self, read=self.read_ahead or self.read)
 
     def stream(self, ranges: Iterable[tuple[int, int, int]]) -> Iterator[memoryview]:
         """The bytes of (tensor index, start, stop) end to end, in new buffers of at most WINDOW."""

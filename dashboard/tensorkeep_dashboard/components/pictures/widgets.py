@@ -232,9 +232,10 @@ def _choose(
 ) -> str:
     if not options:
         return ""
-    chosen = url.one_of(name, ["", *options], likely[0] if likely else "")
-    shown = url.bind(name, chosen, drop=drop)
-    st.selectbox(label, ["", *options], format_func=lambda option: option or "None", **shown)
+    default = likely[0] if likely else ""
+    chosen = url.select(
+        label, name, ["", *options], default=default, text=lambda n: n or "None", drop=drop
+    )
     if url.get(name, chosen) != chosen:
         note(f"{url.get(name)} cannot be laid over this image.")
     return chosen

@@ -170,9 +170,13 @@ def _roles(moments: Sequence[Moment], likely: Roles) -> Roles:
     stale = {"input": pictures.FIELD_SETTINGS, "prediction": pictures.OVERLAY_SETTINGS}
 
     def choose(role: str) -> str:
-        name = url.one_of(role, names, getattr(likely, role))
-        bound = url.bind(role, name, drop=[*stale.get(role, ()), "drawn"])
-        st.selectbox(role.capitalize(), names, format_func=lambda each: each or "None", **bound)
-        return name
+        return url.select(
+            role.capitalize(),
+            role,
+            names,
+            default=getattr(likely, role),
+            text=lambda each: each or "None",
+            drop=[*stale.get(role, ()), "drawn"],
+        )
 
     return Roles(*map(choose, Roles._fields))

@@ -51,9 +51,7 @@ def render(samples: SampleSet) -> None:
 def _choose_image(images: list[Field]) -> str:
     stale = ("overlay", *pictures.FIELD_SETTINGS, *pictures.OVERLAY_SETTINGS)
     names = [field.name for field in images]
-    chosen = url.one_of("field", names, pictures.main_field(images).name)
-    st.selectbox("Field", names, **url.bind("field", chosen, drop=stale))
-    return chosen
+    return url.select("Field", "field", names, default=pictures.main_field(images).name, drop=stale)
 
 
 def _choose_values(fields: dict[str, Field]) -> list[str]:

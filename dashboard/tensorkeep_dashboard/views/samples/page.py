@@ -61,9 +61,10 @@ def render(context: Context) -> None:
 
 
 def _choose_set(sets: list[str], group: str) -> None:
-    shown = url.bind("group", group, drop=["sample", "name", "page", "only"])
-    options = list(dict.fromkeys([*sets, group]))
-    st.selectbox("Set", options, label_visibility="collapsed", width=160, **shown)
+    options, stale = list(dict.fromkeys([*sets, group])), ["sample", "name", "page", "only"]
+    url.select(
+        "Set", "group", options, default=group, drop=stale, label_visibility="collapsed", width=160
+    )
 
 
 def _is_meant(samples: SampleSet) -> bool:

@@ -124,8 +124,8 @@ def routine(
             saves = pace.saves
             done, warnings = _prune_run(repo, run, ask, at_source)
             # Runs that share a limit would put each other's surplus in the trash for a whole day.
-            shared = stored.target.endswith("/") and "max_bytes" in stored.rules
-            pace.version, pace.planned = stored.version, 0 if shared else len(done.kept)
+            pace.planned = 0 if stored.bounds_project else len(done.kept)
+            pace.version = stored.version
             pace.saves -= saves
     except NotFoundError:
         if repo.query(lambda tx: runs.by_id(tx, run_id)).target == run.target:

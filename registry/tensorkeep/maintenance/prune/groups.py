@@ -106,7 +106,7 @@ def find_groups(
     if target and target.run:
         runs.get(tx, target)
         stored = None if keep else policies.governing(tx, target, draft)
-        if stored and stored.target.endswith("/") and "max_bytes" in stored.rules:
+        if stored and stored.bounds_project:
             whole = find_groups(tx, Target(target.project), draft=draft)
             return [g for g in whole if any(run.target == target for run, _ in g.members)]
     elif target:

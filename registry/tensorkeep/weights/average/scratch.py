@@ -5,12 +5,12 @@ the file, the inputs are still read only once.
 """
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from tensorkeep.errors import UnavailableError
 from tensorkeep.settings import cache_folder
+from tensorkeep.store.cache_bound import nameless_file
 from tensorkeep.store.packs import BLOCK
 
 
@@ -27,12 +27,9 @@ def _explained() -> Iterator[None]:
 
 
 class Scratch(AbstractContextManager["Scratch"]):
-    """It has no name, so a kill leaves nothing. It is not in /tmp, which may be memory."""
-
     def __init__(self) -> None:
         with _explained():
-            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(buffering=0, dir=cache_folder())  # noqa: SIM115
+            self._file = nameless_file()
 
     def __exit__(self, *_: object) -> None:
         self._file.close()

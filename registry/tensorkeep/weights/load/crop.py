@@ -41,7 +41,7 @@ class CroppedCheckpoint(StoredCheckpoint):
         wanted, tensors = {*indices}, self.manifest.tensors
         super().check(wanted - self._boxes.keys())
         boxes = ((index, 0, tensors[index].size) for index in sorted(wanted & self._boxes.keys()))
-        for _ in replace(self, read=self.read_ahead or self.read).stream(boxes):
+        for _ in self._reading_ahead().stream(boxes):
             pass
 
     def fill(self, spans: Iterable[Span]) -> None:

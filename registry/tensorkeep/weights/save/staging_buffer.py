@@ -1,7 +1,7 @@
 """Taking the private copy of a state's bytes that is hashed and written."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -47,9 +47,13 @@ class StagingBuffer:
                 _copy(group, slot)
         memory = bytes_of(buffer)
 
-        def blocks(start: int, size: int) -> Iterator[memoryview]:
+        @cache  # Once for the save, and not for each of thousands of blobs.
+        def wait() -> None:
             for arrival in arrivals:
                 arrival.wait()
+
+        def blocks(start: int, size: int) -> Iterator[memoryview]:
+            wait()
             for offset in range(start, start + size, BLOCK):
                 yield memory[offset : min(offset + BLOCK, start + size)]
 
