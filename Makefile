@@ -32,7 +32,7 @@ test: install
 test-gpu: export PYTHONPATH := $(CURDIR)/registry:$(CURDIR)/migrations$(PYTHONPATH:%=:%)
 test-gpu:
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
-	$(PYTHON) -m unittest --verbose tests.gpu.test_cuda
+	$(PYTHON) -m unittest --verbose tests.gpu.test_cuda tests.gpu.test_frameworks
 	$(PYTHON) -m benchmarks.gpu
 
 # Every library at its lower bound. conda-forge has that torch without CUDA.

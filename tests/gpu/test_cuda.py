@@ -1,16 +1,11 @@
-"""What only a GPU can show. `make test-gpu` runs these without pytest, which a GPU's host may lack.
-
-Without a GPU, those that can run on the CPU do, so that the tests themselves are tested.
-"""
+"""What only a GPU can show. Without one, those that can run on the CPU do."""
 
 import copy
 import json
 import subprocess
 import sys
-import tempfile
 import time
 import unittest
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -19,10 +14,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.evaluate.inference import predict
-
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-needs_gpu = unittest.skipUnless(HAS_GPU, "there is no CUDA GPU")
+from tests.gpu.devices import DEVICE, HAS_GPU, Case, needs_gpu
 
 
 def layers():
@@ -30,17 +22,10 @@ def layers():
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(4)), nn.LayerNorm(16)).to(DEVICE)
 
 
-class OnDevice(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        self.registry = tk.Registry(self.folder / "registry", mlflow=False)
-
+class OnDevice(Case):
     def saved(self, state):
         with self.registry.start_run("r") as run:
             return run.save(state, step=0).result()
-
-    def assert_same(self, ours, theirs):
-        torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
 
     def in_new_process(self, code):
         """Returns what it prints. It finds the registry as `registry`."""
