@@ -146,7 +146,7 @@ class Resuming(Case):
 
         from tensorkeep.integrations.accelerate import RegistryTracker
 
-        self.addCleanup(AcceleratorState._reset_state, True)  # noqa: SLF001
+        self.addCleanup(AcceleratorState._reset_state, True)
 
         def train(name, epochs, seed):
             tracker = RegistryTracker(self.registry, name, resume=True)
@@ -180,7 +180,7 @@ class Resuming(Case):
 
         from tensorkeep.integrations.transformers import RegistryCallback
 
-        self.addCleanup(AcceleratorState._reset_state, True)  # noqa: SLF001
+        self.addCleanup(AcceleratorState._reset_state, True)
         rows = [{"input_ids": row, "labels": row} for row in torch.arange(128).view(16, 8) % 32]
 
         def train(name, epochs, seed):
