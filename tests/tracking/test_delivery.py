@@ -60,6 +60,32 @@ def test_a_long_backlog_arrives_whole(local):
     assert local.sync() == 0
 
 
+def test_many_metrics_arrive_at_once_and_only_once(local, monkeypatch):
+    def log(step):
+        run.log({f"m{number}": step for number in range(40)}, step=step)
+        run._owned.recorder.flush()
+
+    def overtaken(*arguments):
+        log(0)  # A step that goes back empties the journal.
+        send(*arguments)
+
+    send = run_sender.log_metrics
+    with local.registry.start_run("r") as run:
+        log(1)
+        log(2)
+        assert repo_of(local.registry).query(outbox.size) == 81
+        assert local.sync() == 81
+        run.save(STATE, step=3, metrics={"m0": 3}).result()
+        log(4)
+        assert local.sync() == 42
+        log(5)
+        with monkeypatch.context() as patch:
+            patch.setattr(run_sender, "log_metrics", overtaken)
+            assert local.sync() == 40
+    assert local.sync() == 41
+    assert local.history(local.runs()[0], "m0") == [(step, step) for step in range(6)]
+
+
 def test_a_checkpoints_metrics_reach_its_model_and_count_once_in_the_run(local):
     with local.registry.start_run("r") as run:
         first = run.save(STATE, step=1, metrics={"val": 0.5}).result()

@@ -34,6 +34,7 @@ def upgrade() -> None:
     _add_to_runs()
     _unlink_outbox()
     _add_scores()
+    _add_journal()
 
 
 def _flag(name: str) -> sa.Column[bool]:
@@ -162,3 +163,18 @@ def _add_scores() -> None:
             connection.execute(scores.insert(), rows)
     op.create_index("ix_tk_scores_value", "tk_scores", ["metric", "result", "value"])
     op.create_index("ix_tk_scores_results", "tk_scores", ["result", "run_id"])
+
+
+def _add_journal() -> None:
+    run = sa.ForeignKey("tk_runs.id", ondelete="RESTRICT")
+    serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.create_table(
+        "tk_journal",
+        sa.Column("id", serial, primary_key=True),
+        sa.Column("run_id", serial, run, nullable=False, index=True),
+        sa.Column("segment_id", sa.BigInteger(), nullable=False),
+        sa.Column("points", sa.Integer(), nullable=False),
+        sa.Column("sent", sa.Boolean(), nullable=False),
+        sa.Column("packed", sa.LargeBinary(), nullable=False),
+        sqlite_autoincrement=True,
+    )

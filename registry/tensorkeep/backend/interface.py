@@ -117,7 +117,7 @@ class Runs(Protocol):
     def heartbeat(self, run: RunHandle) -> None: ...
 
     def log(self, run: RunHandle, chunks: Sequence[Chunk], *, retry: bool) -> None:
-        """Store points. A chunk that has grown is sent again, and overwrites its stored copy.
+        """Store points, as parts of chunks. Those that are stored already are passed over.
 
         With `retry`, an outage of the database is ridden out.
         """

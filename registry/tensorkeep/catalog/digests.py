@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import series
+from tensorkeep.metrics.chunks import POINT, Chunk
 
 _s = series.c
 _LOGGED = sa.select(
@@ -25,6 +26,18 @@ class Digest(NamedTuple):
     last: dict[str, float]
     lowest: dict[str, float]
     highest: dict[str, float]
+
+    def after(self, parts: Iterable[Chunk]) -> "Digest":
+        """With later points, of metrics that it has."""
+        last, lowest, highest = map(dict, self[1:])
+        steps = {}
+        for metric, _, _, points, _ in parts:
+            for step, value, _ in POINT.iter_unpack(points):
+                steps[metric], last[metric] = step, value
+                if math.isfinite(value):
+                    lowest[metric] = min(lowest.get(metric, value), value)
+                    highest[metric] = max(highest.get(metric, value), value)
+        return Digest(max(steps.values()), last, lowest, highest)
 
     def to_bytes(self) -> bytes:
         values = [column.get(name, math.nan) for column in self[1:] for name in self.last]

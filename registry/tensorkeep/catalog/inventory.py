@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 import sqlalchemy as sa
 
 from tensorkeep import portable
-from tensorkeep.catalog import marks, policies, runs, tables
+from tensorkeep.catalog import journal, marks, points, policies, runs, tables
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.runs import RunRow
 from tensorkeep.catalog.tables import checkpoints, chunks, segments
+from tensorkeep.metrics.chunks import POINT, extended
 from tensorkeep.refs import Target
 
 
@@ -81,10 +82,17 @@ def _checkpoints(tx: Tx, run_id: int) -> list[portable.PortableCheckpoint]:
 
 def _extents(tx: Tx, run_id: int) -> list[portable.Extent]:
     c = chunks.c
-    query = sa.select(c.metric, segments.c.key, sa.func.sum(c["count"]), sa.func.max(c.number))
-    query = query.join_from(chunks, segments).where(c.run_id == run_id)
-    rows = tx.rows(query.group_by(segments.c.id, c.metric).order_by(segments.c.id, c.metric))
-    return [portable.Extent(metric, key, int(count), last) for metric, key, count, last in rows]
+    query = sa.select(c.segment_id, c.metric, sa.func.sum(c["count"]), sa.func.max(c.number))
+    rows = tx.rows(query.where(c.run_id == run_id).group_by(c.segment_id, c.metric))
+    found = {(segment, metric): (int(count), last) for segment, metric, count, last in rows}
+    latest = journal.parts(tx, run_id)
+    known = points.stored_at(tx, run_id, (part.place for part in latest))
+    for (metric, segment, number), packed in extended(known, latest).items():
+        count, last = found.get((segment, metric), (0, 0))
+        new = len(packed) - len(known.get((metric, segment, number), b""))
+        found[segment, metric] = count + new // POINT.size, max(last, number)
+    keys = {segment: key for key, segment in segment_ids(tx, run_id).items()}
+    return [portable.Extent(m, keys[s], *sizes) for (s, m), sizes in sorted(found.items())]
 
 
 def segment_ids(tx: Tx, run_id: int) -> dict[str, int]:
@@ -93,18 +101,12 @@ def segment_ids(tx: Tx, run_id: int) -> dict[str, int]:
     return {row.key: row.id for row in tx.rows(query)}
 
 
-_POINTS = sa.select(chunks.c.points).where(
-    *(column == sa.bindparam(column.name) for column in chunks.primary_key)
-)
-
-
 def read_chunks(
     tx: Tx, run: RunRow, names: Iterable[portable.ChunkName]
 ) -> list[portable.PortableChunk]:
     """Those of the chunks that the run has."""
-    ids, found = segment_ids(tx, run.id), []
-    for name in names:
-        place = {"metric": name.metric, "segment_id": ids.get(name.segment), "number": name.number}
-        if row := tx.first(_POINTS, run_id=run.id, **place):
-            found.append(portable.PortableChunk(name, row.points))
-    return found
+    ids = segment_ids(tx, run.id)
+    places = {(n.metric, ids[n.segment], n.number): n for n in names if n.segment in ids}
+    known = points.stored_at(tx, run.id, places)
+    known |= extended(known, (part for part in journal.parts(tx, run.id) if part.place in places))
+    return [portable.PortableChunk(name, known[at]) for at, name in places.items() if at in known]

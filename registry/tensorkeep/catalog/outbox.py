@@ -1,14 +1,18 @@
 """Reading what waits to be sent to MLflow, and the catalog's notes on what has been sent."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from itertools import chain, count, takewhile
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorkeep.catalog import messages, runs, tables
+from tensorkeep.catalog import journal, messages, points, runs, tables
 from tensorkeep.catalog.database import Tx
 from tensorkeep.catalog.tables import attempts, checkpoints, chunks, outbox
-from tensorkeep.metrics.chunks import POINT
+from tensorkeep.metrics.chunks import POINT, Chunk
+
+_j = tables.journal.c
 
 
 class Message(NamedTuple):
@@ -20,13 +24,14 @@ class Message(NamedTuple):
 
 
 class Unsent(NamedTuple):
-    """The points of a chunk that MLflow lacks. The chunk had `through` points when it was read."""
+    """Points that MLflow lacks: parts of chunks, and after those the flushes of the journal."""
 
-    metric: str
-    segment: int
-    number: int
-    through: int
-    points: list[tuple[int, float, float]]
+    stored: list[Chunk]
+    flushes: dict[int, list[Chunk]]
+
+    @property
+    def parts(self) -> list[Chunk]:
+        return [*chain(self.stored, *self.flushes.values())]
 
 
 class MlflowRun(NamedTuple):
@@ -73,13 +78,18 @@ class Start(NamedTuple):
 
 def size(tx: Tx) -> int:
     """The number of messages and points that wait."""
-    points = tx.scalar(sa.select(sa.func.sum(chunks.c.unsent)).where(chunks.c.unsent > 0))
-    return int(tx.scalar(sa.select(sa.func.count()).select_from(outbox)) + (points or 0))
+    counts = (
+        sa.select(sa.func.count()).select_from(outbox),
+        sa.select(sa.func.sum(chunks.c.unsent)).where(chunks.c.unsent > 0),
+        sa.select(sa.func.sum(_j.points)).where(~_j.sent),
+    )
+    return sum(int(tx.scalar(query) or 0) for query in counts)
 
 
 def waiting_runs(tx: Tx) -> list[int]:
     with_points = sa.select(chunks.c.run_id).where(chunks.c.unsent > 0)
-    return sorted(tx.scalars(sa.union(sa.select(outbox.c.run_id), with_points)))
+    with_flushes = sa.select(_j.run_id).where(~_j.sent)
+    return sorted(tx.scalars(sa.union(sa.select(outbox.c.run_id), with_points, with_flushes)))
 
 
 def next_messages(tx: Tx, run_id: int, limit: int) -> list[Message]:
@@ -92,44 +102,48 @@ def drop(tx: Tx, message: Message) -> None:
     tx.execute(outbox.delete().where(outbox.c.id == message.id))
 
 
-def next_points(tx: Tx, run_id: int, limit: int) -> list[Unsent]:
-    """The run's oldest unsent points, in whole chunks, until there are `limit` or no more."""
+def next_points(tx: Tx, run_id: int, limit: int) -> Unsent:
+    """The run's oldest unsent points, in whole rows, until there are `limit` or no more."""
     c = chunks.c
     query = sa.select(c.metric, c.segment_id, c.number, c["count"], c.unsent, c.points)
     query = query.where(c.run_id == run_id, c.unsent > 0).order_by(c.segment_id, c.number, c.metric)
-    found: list[Unsent] = []
-    while limit > 0 and (rows := tx.rows(query.offset(len(found)).limit(32))):
-        for metric, segment, number, count, unsent, packed in rows:
-            points = list(POINT.iter_unpack(packed[-unsent * POINT.size :]))
-            found.append(Unsent(metric, segment, number, count, points))
+    found = Unsent([], {})
+    while rows := tx.rows(query.offset(len(found.stored)).limit(32)):
+        for metric, segment, number, total, unsent, packed in rows:
+            last = packed[-unsent * POINT.size :]
+            found.stored.append(Chunk(metric, segment, number, last, total - unsent))
             if (limit := limit - unsent) <= 0:
-                break
+                return found
+    for flush in journal.flushes(tx, run_id, ~_j.sent):
+        parts = found.flushes[flush.id] = [*flush.chunks()]
+        if (limit := limit - sum(part.end - part.start for part in parts)) <= 0:
+            break
     return found
 
 
-def note_sent(tx: Tx, run_id: int, sent: Iterable[Unsent]) -> None:
-    """Record that MLflow has these points. Safe while the chunks grow, and safe to repeat."""
-    c = chunks.c
-    for each in sent:
-        left = c["count"] - each.through
-        which = (c.metric == each.metric, c.segment_id == each.segment, c.number == each.number)
-        update = chunks.update().where(c.run_id == run_id, *which, c.unsent > left)
-        tx.execute(update.values(unsent=left))
+def note_sent(tx: Tx, run_id: int, sent: Unsent) -> None:
+    """Record that MLflow has these points, wherever they are by now."""
+    # The run's row first, as whoever moves points takes it, or the two could deadlock.
+    runs.update(tx, run_id, updated=tables.runs.c.updated)
+    folded = (parts for flush, parts in sent.flushes.items() if not journal.note_sent(tx, flush))
+    points.note_sent(tx, run_id, chain(sent.stored, *folded))
 
 
 def logged_at(tx: Tx, run_id: int, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
     """When each of these values was last logged for that step, if it was."""
     c, times = chunks.c, {}
+    latest = defaultdict(list)
+    for part in reversed(journal.parts(tx, run_id)) if metrics else ():
+        latest[part.metric].append(part.points)
     for metric, value in metrics.items():
         start = POINT.pack(step, value, 0)[:-8]
         query = sa.select(c.points).where(c.run_id == run_id, c.metric == metric)
         query = query.order_by(c.segment_id.desc(), c.number.desc())
-        offset = 0
-        while metric not in times and (page := tx.scalars(query.offset(offset).limit(32))):
-            offset += len(page)
-            for packed in reversed(page):
-                if (at := packed.rfind(start)) >= 0 and at % POINT.size == 0:
-                    times[metric] = POINT.unpack_from(packed, at)[2]
+        pages = takewhile(bool, (tx.scalars(query.offset(at).limit(32)) for at in count(0, 32)))
+        for packed in chain(latest[metric], chain.from_iterable(pages)):
+            if (at := packed.rfind(start)) >= 0 and at % POINT.size == 0:
+                times[metric] = POINT.unpack_from(packed, at)[2]
+                break
     return times
 
 

@@ -1,17 +1,22 @@
 """Logged metrics, in chunks of packed points. None of this passes the gate."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import sqlalchemy as sa
 
+from tensorkeep.catalog import digests, journal
 from tensorkeep.catalog.database import Tx, batches
 from tensorkeep.catalog.runs import GoneError
 from tensorkeep.catalog.tables import chunks, runs, segments, series
-from tensorkeep.metrics.chunks import POINT, Chunk, Segment
+from tensorkeep.metrics.chunks import CHUNK_POINTS, POINT, Chunk, Place, Segment, extended
 from tensorkeep.records import Checkpoint
+
+_WIDE = 32
+"""The chunks in a flush from which it goes to the journal."""
 
 
 def begin_segment(tx: Tx, run_id: int, restored: Checkpoint | None) -> int:
@@ -25,26 +30,94 @@ def segment_ids(tx: Tx, run_id: int) -> set[int]:
     return set(tx.scalars(sa.select(segments.c.id).where(segments.c.run_id == run_id)))
 
 
-def write(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
-    """Store chunks that a training has logged. Safe to repeat."""
-    _unsettle(tx, run_id, updated=tx.now)
-    _note_rewinds(tx, run_id, written)
-    _store(tx, run_id, written)
+def write(tx: Tx, run_id: int, parts: Sequence[Chunk]) -> None:
+    """Store what a training has logged. Safe to repeat."""
+    _update(tx, run_id, updated=tx.now)
+    if not _journaled(tx, run_id, parts):
+        fold(tx, run_id)
+        written = _whole(tx, run_id, parts)
+        _note_rewinds(tx, run_id, written)
+        _store(tx, run_id, written)
 
 
 def store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
-    """Store chunks that a copy has brought."""
-    _unsettle(tx, run_id)
+    """Store whole chunks that a copy has brought."""
+    fold(tx, run_id)
     _store(tx, run_id, written)
 
 
-def _unsettle(tx: Tx, run_id: int, **values: Any) -> None:
-    if not tx.execute(runs.update().where(runs.c.id == run_id).values(digest=None, **values)):
+def _update(tx: Tx, run_id: int, **values: Any) -> None:
+    """Whoever writes points takes the run's row first, and so has them to itself."""
+    if not tx.execute(runs.update().where(runs.c.id == run_id).values(**values)):
         raise GoneError
 
 
+def _journaled(tx: Tx, run_id: int, parts: Sequence[Chunk]) -> bool:
+    """Put them in the journal, if that pays and they only carry on the newest segment's metrics."""
+    flushes, points = journal.size(tx, run_id)
+    if not (flushes or len(parts) >= _WIDE) or flushes >= CHUNK_POINTS:
+        return False
+    newest = tx.scalar(sa.select(sa.func.max(segments.c.id)).where(segments.c.run_id == run_id))
+    if not parts or any(p.segment != newest or not (p.number or p.start) for p in parts):
+        return False
+    stored = tx.scalar(sa.select(runs.c.digest).where(runs.c.id == run_id))
+    before = digests.Digest.from_bytes(stored) if stored else digests.of(tx, [run_id])[run_id]
+    after = before.after(parts)
+    if len(after.last) > len(before.last) or points >= CHUNK_POINTS * len(before.last):
+        return False
+    if (after.step or 0) < (before.step or 0):
+        return False  # Only the metrics' own rows tell which of them is furthest now.
+    journal.append(tx, run_id, parts)
+    _update(tx, run_id, digest=after.to_bytes())
+    return True
+
+
+def fold(tx: Tx, run_id: int) -> None:
+    """Move the run's journal into its chunks, and drop its digest."""
+    _update(tx, run_id, digest=None)
+    if flushes := journal.flushes(tx, run_id):
+        parts = [[*flush.chunks()] for flush in flushes]
+        _store(tx, run_id, _whole(tx, run_id, [*chain.from_iterable(parts)]))
+        sent = chain.from_iterable(compress(parts, (flush.sent for flush in flushes)))
+        note_sent(tx, run_id, sent)
+        journal.clear(tx, run_id)
+
+
+def stored_at(tx: Tx, run_id: int, places: Iterable[Place]) -> dict[Place, bytes]:
+    """The points of those of the chunks that are stored, without the journal's."""
+    c, metrics = chunks.c, defaultdict(set)
+    for metric, segment, number in places:
+        metrics[segment, number].add(metric)
+    found = {}
+    for (segment, number), names in metrics.items():
+        alike = c.run_id == run_id, c.segment_id == segment, c.number == number
+        for metric, points in tx.among(
+            sa.select(c.metric, c.points).where(*alike), c.metric, names
+        ):
+            found[metric, segment, number] = points
+    return found
+
+
+def _whole(tx: Tx, run_id: int, parts: Sequence[Chunk]) -> list[Chunk]:
+    known = stored_at(tx, run_id, (part.place for part in parts))
+    return [Chunk(*place, points) for place, points in extended(known, parts).items()]
+
+
+def note_sent(tx: Tx, run_id: int, sent: Iterable[Chunk]) -> None:
+    """MLflow has these parts and all before them. Safe while chunks grow, and safe to repeat."""
+    c = chunks.c
+    left = c["count"] - sa.bindparam("end")
+    which = (column == sa.bindparam(f"its_{column.name}") for column in chunks.primary_key)
+    rows = [
+        {"its_run_id": run_id, "its_metric": metric, "its_segment_id": segment}
+        | {"its_number": number, "end": end}
+        for (metric, segment, number), end in {part.place: part.end for part in sent}.items()
+    ]
+    tx.many(chunks.update().where(*which, c.unsent > left).values(unsent=left), rows)
+
+
 def _store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
-    """Store chunks in order, each replacing a shorter form of itself."""
+    """Store whole chunks in order, each replacing a shorter form of itself."""
     insert = tx.upsert(chunks)
     grown = {
         "points": insert.excluded.points,
@@ -56,7 +129,6 @@ def _store(tx: Tx, run_id: int, written: Sequence[Chunk]) -> None:
         | {"points": c.points, **dict.fromkeys(("count", "unsent"), len(c.points) // POINT.size)}
         for c in written
     ]
-    # A request that timed out may still arrive, after the one that replaced it.
     longer = insert.excluded["count"] > chunks.c["count"]
     update = insert.on_conflict_do_update(
         index_elements=chunks.primary_key, set_=grown, where=longer
@@ -157,13 +229,12 @@ def read(tx: Tx, run_id: int, metric: str) -> list[tuple[Segment, bytes]]:
     query = sa.select(*(segments.c[name] for name in Segment._fields))
     found = tx.rows(query.where(segments.c.run_id == run_id).order_by(segments.c.id))
     parts: dict[int, list[bytes]] = {row.id: [] for row in found}
-    theirs = sa.select(chunks.c.segment_id, chunks.c.points).where(
-        chunks.c.run_id == run_id, chunks.c.metric == metric
+    c = chunks.c
+    theirs = sa.select(c.segment_id, c.number, c.points).where(
+        c.run_id == run_id, c.metric == metric
     )
-    for segment, points in tx.rows(theirs.order_by(chunks.c.segment_id, chunks.c.number)):
-        parts[segment].append(points)
+    known = {(metric, segment, number): points for segment, number, points in tx.rows(theirs)}
+    known |= extended(known, journal.parts(tx, run_id, metric))
+    for place in sorted(known):
+        parts[place[1]].append(known[place])
     return [(Segment(*row), b"".join(parts[row.id])) for row in found]
-
-
-def names(tx: Tx, run_id: int) -> list[str]:
-    return sorted(tx.scalars(sa.select(series.c.metric).where(series.c.run_id == run_id)))

@@ -101,7 +101,7 @@ def free(tx: Tx, run: RunRow) -> None:
     policies.move(tx, run.target, None)
     scores = tables.scores.c
     tx.execute(tables.scores.delete().where(scores.result == sa.true(), scores.run_id == run.id))
-    for table in (tables.chunks, tables.series, tables.segments, tables.attempts):
+    for table in (tables.journal, tables.chunks, tables.series, tables.segments, tables.attempts):
         tx.execute(table.delete().where(table.c.run_id == run.id))
     tx.execute(tables.runs.delete().where(_r.id == run.id))
     last = tables.registry.c.last_freed_run

@@ -6,14 +6,15 @@ import sqlalchemy as sa
 
 from tensorkeep.catalog import digests, points
 from tensorkeep.catalog.database import Tx
-from tensorkeep.catalog.runs import OUTSIDE_TRASH, where as runs_where, within
+from tensorkeep.catalog.runs import OUTSIDE_TRASH, GoneError, update, where as runs_where, within
 from tensorkeep.catalog.scores import IN_ORDER
-from tensorkeep.catalog.tables import runs, scores, series
+from tensorkeep.catalog.tables import journal, runs, scores, series
 from tensorkeep.records import Standing
 from tensorkeep.refs import Target
 
 _s = series.c
 _UNSETTLED = sa.and_(_s.tangled, _s.line.is_(None))
+_IN_JOURNAL = runs.c.id.in_(sa.select(journal.c.run_id))
 _RESULTS = scores.join(runs, sa.and_(runs.c.id == scores.c.run_id, scores.c.result == sa.true()))
 
 
@@ -22,12 +23,11 @@ def of(
 ) -> dict[int, Standing]:
     """By id, for the runs outside the trash that have the metric; or only for the `finished`."""
     chosen = [within(target), OUTSIDE_TRASH, *([runs.c.status == "finished"] if finished else [])]
-    logged = sa.select(_s.run_id, _s.last, _s.lowest, _s.highest, _s.tangled, _s.line).join(runs)
+    unsettled = sa.or_(_UNSETTLED, _IN_JOURNAL)
+    logged = sa.select(_s.run_id, _s.last, _s.lowest, _s.highest, _s.line, unsettled).join(runs)
     found = {
-        run_id: Standing(*line or _line(tx, run_id, metric))
-        if tangled
-        else Standing(float(last), low, high)
-        for run_id, last, low, high, tangled, line in tx.rows(
+        run_id: _line(tx, run_id, metric) if stale else Standing(*line or (float(last), low, high))
+        for run_id, last, low, high, line, stale in tx.rows(
             logged.where(_s.metric == metric, *chosen)
         )
     }
@@ -71,16 +71,17 @@ def _line(tx: Tx, run_id: int, metric: str) -> Standing:
 def unsettled(tx: Tx) -> list[int]:
     """The runs, but for those that train, whose metrics a listing would have to work out."""
     tangled = sa.exists().where(_s.run_id == runs.c.id, _UNSETTLED)
-    found = runs_where(tx, runs.c.digest.is_(None) | tangled)
+    found = runs_where(tx, runs.c.digest.is_(None) | tangled | _IN_JOURNAL)
     return [run.id for run in found if run.status != "running"]
 
 
 def settle(tx: Tx, run_id: int) -> None:
     """Work out the run's digest and its lines, and store them until it logs again."""
-    # Whoever logs takes this row first, so no point comes between the reading and the storing.
-    own = runs.update().where(runs.c.id == run_id)
-    tx.execute(own.values(digest=None))
-    tx.execute(own.values(digest=digests.of(tx, [run_id])[run_id].to_bytes()))
+    try:
+        points.fold(tx, run_id)
+    except GoneError:
+        return
+    update(tx, run_id, digest=digests.of(tx, [run_id])[run_id].to_bytes())
     for metric in tx.scalars(sa.select(_s.metric).where(_s.run_id == run_id, _UNSETTLED)):
         theirs = series.update().where(_s.run_id == run_id, _s.metric == metric)
         tx.execute(theirs.values(line=tuple(_line(tx, run_id, metric))))

@@ -87,7 +87,7 @@ runs = _table(
     sa.Column("removed_in", sa.BigInteger),
     # The generation of its record in the store, if it has one.
     sa.Column("recorded_in", sa.BigInteger),
-    # Its `Digest`, from its end until it logs again.
+    # Its `Digest`: from its end until it logs again, and while it has rows in the journal.
     sa.Column("digest", sa.LargeBinary),
     sa.UniqueConstraint("project", "name", name="uq_tk_runs_name"),
 )
@@ -145,6 +145,18 @@ chunks = _table(
     # How many of the last points MLflow does not have yet.
     _required("unsent", sa.Integer, index=True),
     _required("points", sa.LargeBinary),
+)
+
+journal = _table(
+    "journal",
+    sa.Column("id", _Serial, primary_key=True),
+    _link("run_id", "runs.id", index=True),
+    _required("segment_id", sa.BigInteger),
+    _required("points", sa.Integer),
+    # Whether MLflow has them.
+    _required("sent", sa.Boolean),
+    _required("packed", sa.LargeBinary),
+    sqlite_autoincrement=True,
 )
 
 # Attachments are rows too, with a `file` name, so that the same rules keep their bytes.

@@ -1,10 +1,15 @@
 """Logged points as they are stored: packed in chunks, within segments of a run."""
 
 import struct
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 POINT = struct.Struct("<qdd")
 """Step, value and time."""
+CHUNK_POINTS = 256
+
+Place = tuple[str, int, int]
+"""A chunk's metric, segment and number."""
 
 
 class Chunk(NamedTuple):
@@ -14,6 +19,28 @@ class Chunk(NamedTuple):
     segment: int
     number: int
     points: bytes
+    start: int = 0
+    """If it is only a part: how many points of its chunk come before these."""
+
+    @property
+    def place(self) -> Place:
+        return self[:3]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.points) // POINT.size
+
+
+def extended(known: Mapping[Place, bytes], parts: Iterable[Chunk]) -> dict[Place, bytes]:
+    """The whole points of the chunks that these parts lengthen."""
+    grown: dict[Place, bytes] = {}
+    for metric, segment, number, points, start in parts:
+        place = metric, segment, number
+        before = grown.get(place) or known.get(place, b"")
+        # A request that timed out is sent again with more, and may itself arrive after that.
+        if new := points[max(len(before) - start * POINT.size, 0) :]:
+            grown[place] = before + new
+    return grown
 
 
 class Segment(NamedTuple):

@@ -10,6 +10,7 @@ from mlflow.exceptions import MlflowException
 from tensorkeep import configs
 from tensorkeep.catalog import checkpoints, outbox, run_records, runs, schema
 from tensorkeep.catalog.outbox import Message, MlflowRun
+from tensorkeep.metrics.chunks import POINT
 from tensorkeep.records import Checkpoint
 from tensorkeep.repository.repository import Repository
 from tensorkeep.tracking import databricks, names, run_tags, uris
@@ -203,11 +204,11 @@ class RunSender:
     def _send_points(self) -> bool:
         """Send a batch of logged points. Returns whether that was all of them."""
         unsent = self._repo.query(lambda tx: outbox.next_points(tx, self._run.id, _MAX_POINTS))
-        keys = {chunk.metric: names.key(chunk.metric) for chunk in unsent}
+        keys = {metric: names.key(metric) for metric in {part.metric for part in unsent.parts}}
         metrics = [
-            Metric(keys[chunk.metric], value, _milliseconds(time), step)
-            for chunk in unsent
-            for step, value, time in chunk.points
+            Metric(keys[part.metric], value, _milliseconds(time), step)
+            for part in unsent.parts
+            for step, value, time in POINT.iter_unpack(part.points)
         ]
         if metrics:
             if self._remote:

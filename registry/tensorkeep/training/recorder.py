@@ -3,16 +3,14 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 
 from tensorkeep.backend.interface import RunHandle, Runs
-from tensorkeep.metrics.chunks import POINT, Chunk
+from tensorkeep.metrics.chunks import CHUNK_POINTS, POINT, Chunk
 from tensorkeep.metrics.values import Values
 from tensorkeep.records import Checkpoint
 
 log = logging.getLogger("tensorkeep")
-
-_CHUNK_BYTES = 256 * POINT.size
 
 
 class Recorder:
@@ -21,8 +19,9 @@ class Recorder:
     def __init__(self, runs: Runs, run: RunHandle) -> None:
         self._runs, self._run, self._segment = runs, run, run.segment
         self._logged: deque[tuple[int, float, Values]] = deque()
-        self._tails: dict[str, tuple[int, bytearray]] = {}
-        self._unwritten: dict[tuple[str, int], bytearray] = {}
+        self._counts: Counter[str] = Counter()
+        self._unwritten: dict[tuple[str, int], tuple[int, bytearray]] = {}
+        """By metric and chunk: the new points, after how many of the chunk's they come."""
         self._lock = threading.RLock()
         self._warned = False
 
@@ -41,24 +40,23 @@ class Recorder:
                             log.warning("Values on the GPU are lost from step %s: %s", step, error)
                         self._warned = True
                     else:
-                        self._tail(metric).extend(point)
+                        self._append(metric, point)
             chunks = [
-                Chunk(metric, self._segment, number, bytes(packed))
-                for (metric, number), packed in self._unwritten.items()
+                Chunk(metric, self._segment, number, bytes(packed), start)
+                for (metric, number), (start, packed) in self._unwritten.items()
             ]
             if chunks:
                 self._runs.log(self._run, chunks, retry=retry)
             self._unwritten.clear()
 
-    def _tail(self, metric: str) -> bytearray:
-        number, packed = self._tails.get(metric) or (-1, None)
-        if packed is None or len(packed) >= _CHUNK_BYTES:
-            number, packed = self._tails[metric] = number + 1, bytearray()
-        self._unwritten[metric, number] = packed
-        return packed
+    def _append(self, metric: str, point: bytes) -> None:
+        number, start = divmod(self._counts[metric], CHUNK_POINTS)
+        self._unwritten.setdefault((metric, number), (start, bytearray()))[1].extend(point)
+        self._counts[metric] += 1
 
     def begin_segment(self, restored: Checkpoint | None) -> None:
         """What is logged from here on replaces what was logged after that checkpoint."""
         with self._lock:
             self.flush(retry=True)
-            self._segment, self._tails = self._runs.begin_segment(self._run, restored), {}
+            self._segment = self._runs.begin_segment(self._run, restored)
+            self._counts.clear()

@@ -127,7 +127,7 @@ class HttpRuns(HttpTopic):
 
     def log(self, run: RunHandle, chunks: Sequence[Chunk], *, retry: bool) -> None:
         for batch in batched(chunks, wire.MAX_CHUNKS):
-            rows = [(*chunk[:3], base64.b64encode(chunk.points).decode()) for chunk in batch]
+            rows = [(*c.place, base64.b64encode(c.points).decode(), c.start) for c in batch]
             self.server.tell(
                 "POST", "runs/points", body=writing(run) | {"chunks": rows}, retry=retry
             )

@@ -22,6 +22,7 @@ from tensorkeep.settings import without_secrets
 router = APIRouter(prefix="/v1", tags=["Train"])
 
 Id = Annotated[str, Field(pattern=r"^[\w-]{16,64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seconds = Annotated[float, Field(ge=-1e10, le=1e11)]
 
 
@@ -54,10 +55,11 @@ class Writing(Body):
 
 
 class Points(Writing):
-    chunks: list[tuple[str, int, Annotated[int, Field(ge=0, lt=2**31)], str]] = Field(
+    chunks: list[tuple[str, int, Count, str, Count]] = Field(
         max_length=wire.MAX_CHUNKS,
-        description="A metric, a segment, the chunk's number in it, and its points in base64: "
-        "little-endian int64 step, float64 value and float64 time.",
+        description="A metric, a segment, the chunk's number in it, points in base64 "
+        "(little-endian int64 step, float64 value and float64 time), and how many points of the "
+        "chunk come before them.",
     )
 
 
@@ -138,7 +140,7 @@ def heartbeat(caller: Trainer, body: Writing) -> list[str]:
     return caller.backend.pruning.warnings(run.token)
 
 
-def _chunk(metric: str, segment: int, number: int, text: str) -> Chunk:
+def _chunk(metric: str, segment: int, number: int, text: str, start: int) -> Chunk:
     try:
         packed = base64.b64decode(text, validate=True)
     except ValueError:
@@ -146,12 +148,12 @@ def _chunk(metric: str, segment: int, number: int, text: str) -> Chunk:
     whole = packed and len(packed) % POINT.size == 0
     if not (whole and all(0 <= time < 1e11 for *_, time in POINT.iter_unpack(packed))):
         raise InvalidInputError(f"The points of {metric!r:.80} are malformed. See /docs.")
-    return Chunk(check_metric_name(metric), segment, number, packed)
+    return Chunk(check_metric_name(metric), segment, number, packed, start)
 
 
 @router.post("/runs/points", status_code=204)
 def log(caller: Trainer, body: Points) -> None:
-    """Store logged points. A chunk replaces a shorter one of the same number."""
+    """Store logged points. Those that are stored already are passed over."""
     run, chunks = body.handle(caller), [_chunk(*each) for each in body.chunks]
     own = caller.backend.repo.query(lambda tx: points.segment_ids(tx, run.id))
     if any(chunk.segment not in own for chunk in chunks):
