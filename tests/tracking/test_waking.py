@@ -1,5 +1,6 @@
 """Whatever leaves a message for MLflow also sees it delivered."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -85,3 +86,25 @@ def test_an_idle_worker_leaves_and_another_takes_its_place(local, monkeypatch):
         monkeypatch.setattr(first, "poll", lambda: None)
         run.log({"loss": 0.5}, step=1)
     assert local.history(local.runs()[0], "loss") == [(1, 0.5)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there has each thread a priority")
+def test_the_worker_yields_the_cpu_until_someone_waits_for_it(local, caplog):
+    def worker():
+        return psutil.Process(worker_client.shared(registry.url)._worker.process.pid)
+
+    registry = tk.Registry(local.folder)
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as training:
+        try:
+            with registry.start_run("r") as run:
+                first = worker()
+                for process in (training, first):
+                    os.sched_setaffinity(process.pid, [min(os.sched_getaffinity(0))])
+                eventually(lambda: first.nice() == min(os.nice(0) + 10, 19))
+                assert os.getsid(first.pid) == os.getsid(0)
+                run.log({"loss": 0.5}, step=1)
+        finally:
+            training.kill()
+    assert worker() != first
+    assert local.history(local.runs()[0], "loss") == [(1, 0.5)]
+    assert not caplog.records

@@ -22,6 +22,9 @@ from tensorkeep.tracking import databricks, sqlite_uris
 
 # Before its answer, the worker writes an empty line whenever MLflow shows a sign of life.
 PULSE = b"\n"
+# The answer of a worker that began to import MLflow at a low priority, on a machine too busy for
+# that. It has done nothing, and a new one is asked.
+STARVED = {"starved": "yes"}
 SETTINGS = "_TENSORKEEP_WORKER"
 # A worker holds 230 MB, and a new one takes seconds of CPU to import MLflow.
 _IDLE_SECONDS = 120
@@ -88,16 +91,8 @@ class WorkerClient:
         """
         deadline = None if limit is None else time.monotonic() + limit
         try:
-            ours, theirs = socket.socketpair()
-            with ours:
-                with theirs:
-                    # Held until the answer, since a worker ends with its last reference.
-                    _worker = self._send(
-                        main_uri, lambda to: socket.send_fds(to, [b"c"], [theirs.fileno()])
-                    )
-                ours.settimeout(patience)
-                ours.sendall(json.dumps(request).encode() + b"\n")
-                answer = _receive(ours, patience, deadline)
+            while (answer := self._ask(main_uri, request, patience, deadline)) == STARVED:
+                pass
         except TimeoutError:
             raise
         except OSError as error:
@@ -107,6 +102,22 @@ class WorkerClient:
         if "error" in answer:
             raise getattr(errors, answer["error"])(answer["message"])
         return answer["result"], answer["notices"]
+
+    def _ask(
+        self, main_uri: str, request: list[Any], patience: float, deadline: float | None
+    ) -> Any:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                # Held until the answer, since a worker ends with its last reference.
+                worker = self._send(
+                    main_uri, lambda to: socket.send_fds(to, [b"c"], [theirs.fileno()])
+                )
+            ours.settimeout(patience)
+            ours.sendall(json.dumps(request).encode() + b"\n")
+            answer = _receive(ours, patience, deadline)
+        worker.has_left |= answer == STARVED
+        return answer
 
     def _send(self, main_uri: str, send: Callable[[socket.socket], object]) -> "_Process":
         """Returns the worker that got it."""
@@ -147,7 +158,9 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=environment,
-                start_new_session=True,  # Out of reach of Ctrl-C, so that `close` can still flush.
+                # Out of reach of Ctrl-C, so that `close` can still flush. In a session of its own,
+                # Linux would give it a fair share of the CPU whatever its priority.
+                process_group=0,
             )
         stop = weakref.finalize(self, _stop, self.process, self.control, os.getpid())
         # Runs that close at exit still need the worker, which ends by itself after this process.
