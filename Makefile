@@ -67,9 +67,12 @@ bench: install
 	$(BIN)/python -m benchmarks.job
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.age
+	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.finding
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.deployment
+	$(BIN)/python -m benchmarks.gate
+	$(BIN)/python -m benchmarks.s3
 	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.distributed

@@ -25,7 +25,7 @@ import tensorkeep as tk
 from tests.server.serving import Server, bearer
 from tests.services import answers, free_ports, postgres_server
 from tests.states import saved
-from tests.support import eventually, repo_of
+from tests.support import eventually
 
 CLIENTS = TRAINERS = 8
 FORK = multiprocessing.get_context("fork")
@@ -187,37 +187,6 @@ def many_trainers(registry, connect, where, trainers, saves):
     )
 
 
-def gate_time(url, tensors, seed):
-    """How long one save and the pruning after it keep all others out, with nobody waiting."""
-    registry, held, saves = tk.Registry(url, mlflow=False), [], 10 if tensors < 1000 else 3
-    database = repo_of(registry).database
-    gate = database.gate
-
-    @contextmanager
-    def timed():
-        started = time.perf_counter()
-        with gate() as tx:
-            yield tx
-        held.append(time.perf_counter() - started)
-
-    def train(steps):
-        for step in steps:
-            with registry.start_run(f"gate-{tensors}", keep=tk.Keep(last=1), resume=True) as run:
-                run.save(state(seed + step, tensors), step=step)
-
-    train(range(3))
-    database.gate = timed
-    # Only `close` waits for the pruning, so each save has a `start_run`, whose cost is taken off.
-    train(range(3, 3 + saves))
-    with_saves = sum(held)
-    held.clear()
-    for _ in range(saves):
-        registry.start_run(f"gate-{tensors}", keep=tk.Keep(last=1), resume=True).close()
-    seconds = (with_saves - sum(held)) / saves
-    result = f"{seconds * 1000:.0f} ms, so at most {1 / seconds:.1f} saves/s"
-    yield f"In the gate, per save of {tensors:,} new tensors with its pruning", result, ""
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=328)
@@ -246,8 +215,6 @@ def main():
         registry.start_run().close()
         connect = partial(tk.Registry, url, mlflow=False)
         show(many_trainers(registry, connect, "on one PostgreSQL", TRAINERS, options.saves))
-        for tensors in (10, 300, 3000):
-            show(gate_time(url, tensors, seed=10_000))
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def before_each_step(action):
     def transaction(self, mode, original=Database._transaction):
         with original(self, mode) as tx:
             yield tx
-            if mode == "gate":
+            if mode == "gate" or tx.advanced:
                 action("commit")
 
     os.fsync = preceded(action, "fsync", os.fsync)

@@ -135,19 +135,19 @@ def test_a_save_keeps_what_it_reuses_from_a_collector(any_registry, monkeypatch,
 
 def lose_the_answer(monkeypatch, owner, name, meanwhile=lambda: None):
     """The first transaction that calls this commits, but its caller hears of a lost connection."""
-    gate, armed = Database.gate, []
+    transaction, armed = Database._transaction, []
     once_before(monkeypatch, owner, name, lambda: armed.append(threading.get_ident()))
 
     @contextmanager
-    def lossy(self):
-        with gate(self) as tx:
+    def lossy(self, mode):
+        with transaction(self, mode) as tx:
             yield tx
         if threading.get_ident() in armed:
             armed.clear()
             meanwhile()
             raise DisconnectedError("gone")
 
-    monkeypatch.setattr(Database, "gate", lossy)
+    monkeypatch.setattr(Database, "_transaction", lossy)
 
 
 def test_a_commit_whose_outcome_is_unknown_counts_once(any_registry, monkeypatch):

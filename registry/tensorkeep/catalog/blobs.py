@@ -94,6 +94,12 @@ def add_packs(tx: Tx, written: Iterable[Pack], *, verified: float | None = None)
     tx.many(tx.upsert(packs).on_conflict_do_nothing(), rows)
 
 
+def insert(tx: Tx, fresh: Iterable[Blob]) -> None:
+    """Blobs that have no row. Two saves that add the same ones wait in the same order."""
+    ordered = sorted(fresh, key=lambda blob: (blob.base is not None, blob.id))
+    tx.bulk(blobs.insert(), [*map(_row, ordered)])
+
+
 def add(tx: Tx, fresh: Collection[Blob]) -> None:
     """Point each blob at a fresh copy, whatever its row said. Bases must come first."""
     insert = tx.upsert(blobs)

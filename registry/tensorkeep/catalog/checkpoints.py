@@ -138,12 +138,16 @@ def _next_rank(tx: Tx, run_id: int) -> int:
     return rank if rank > top else rank + _RANKS_PER_ATTEMPT
 
 
-def add(tx: Tx, manifest: Manifest, run_id: int, rank: int | None = None) -> None:
-    """Commit a manifest whose blobs all have rows."""
-    rank = rank or _next_rank(tx, run_id)
-    insert(tx, manifest, run_id, rank, tx.advance(), logged=manifest.label.origin is None)
+def stage(tx: Tx, manifest: Manifest, run_id: int) -> None:
+    """Add a manifest whose blobs all have rows. The transaction must go on to `place` it."""
+    insert(tx, manifest, run_id, 0, 0, logged=manifest.label.origin is None)
     refer(tx, manifest)
-    marks.add(tx, [manifest.id], f"{marks.SAVED}-{rank}")
+
+
+def place(tx: Tx, checkpoint_id: str, run_id: int, rank: int | None = None) -> None:
+    rank = rank or _next_rank(tx, run_id)
+    update(tx, [checkpoint_id], rank=rank, generation=tx.advance())
+    marks.add(tx, [checkpoint_id], f"{marks.SAVED}-{rank}")
 
 
 def insert(

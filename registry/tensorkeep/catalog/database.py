@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, OperationalError
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError as IntegrityError, OperationalError
 
 from tensorkeep.catalog import postgres, tables
 from tensorkeep.errors import CorruptError, InvalidInputError, UnavailableError
@@ -77,6 +77,11 @@ class Tx:
         if self.sqlite:
             return time.time()
         return float(self.scalar(sa.select(sa.extract("epoch", sa.func.clock_timestamp()))))
+
+    def take_gate(self) -> None:
+        """Make a `write` transaction on PostgreSQL one in the gate, from here to its end."""
+        postgres.take_gate(self.connection)
+        vars(self).pop("now", None)
 
     def advance(self) -> int:
         """Raise the catalog's generation, once per transaction, and return it.

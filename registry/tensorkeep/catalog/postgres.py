@@ -29,6 +29,7 @@ _SETTINGS = sa.text(
     "SELECT set_config('idle_in_transaction_session_timeout', :idle, true),"
     " set_config('lock_timeout', :lock, true), set_config('synchronous_commit', 'on', true)"
 )
+_TAKE_GATE = tables.registry.update().values(generation=tables.registry.c.generation)
 _END_FROZEN = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
     " WHERE datname = current_database() AND usename = current_user"
@@ -100,16 +101,12 @@ def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> 
         return
     # The server disconnects a client that freezes between two statements. It does not notice one
     # that freezes in the middle of a batch, so whoever has waited too long at the gate does that.
-    idle = max(int(lifetime() * 1000), 1)
-    limits = {"idle": str(idle), "lock": str(2 * idle if mode == "gate" else 0)}
-    generation = tables.registry.c.generation
+    if mode == "write":
+        _set_limits(connection, waits=False)
+        return
     while True:
-        connection.execute(_SETTINGS, limits)
-        if mode == "write":
-            return
         try:
-            # Under READ COMMITTED each later statement sees all that earlier holders committed.
-            connection.execute(tables.registry.update().values(generation=generation))
+            take_gate(connection)
             return
         except OperationalError as error:
             if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT:
@@ -118,3 +115,14 @@ def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> 
         with suppress(DBAPIError):  # An account that may not end sessions just goes on waiting.
             connection.execute(_END_FROZEN, {"seconds": lifetime()})
         connection.rollback()
+
+
+def _set_limits(connection: sa.Connection, *, waits: bool) -> None:
+    idle = max(int(lifetime() * 1000), 1)
+    connection.execute(_SETTINGS, {"idle": str(idle), "lock": str(2 * idle if waits else 0)})
+
+
+def take_gate(connection: sa.Connection) -> None:
+    """Under READ COMMITTED each later statement sees all that earlier holders committed."""
+    _set_limits(connection, waits=True)
+    connection.execute(_TAKE_GATE)

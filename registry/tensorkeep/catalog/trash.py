@@ -112,25 +112,34 @@ def bring_back(tx: Tx, ids: Collection[str]) -> None:
     marks.add(tx, ids, marks.RETURNED)
 
 
-def shed(tx: Tx, ids: Collection[str]) -> set[str]:
-    """Drop these checkpoints' optimizer states for good. Returns the blobs that they held."""
+def release(tx: Tx, ids: Collection[str], part: Part) -> set[str]:
+    """Drop the references of that part of these checkpoints. Returns the blobs that it held."""
     released = set()
     for batch in batches(ids):
-        theirs = sa.and_(refs.c.checkpoint_id.in_(batch), refs.c.optimizer)
-        released.update(tx.scalars(sa.select(refs.c.blob_id).where(theirs)))
-        tx.execute(refs.delete().where(theirs))
+        theirs = (
+            refs.c.checkpoint_id.in_(batch),
+            sa.true() if part == "checkpoint" else refs.c.optimizer,
+        )
+        released.update(tx.scalars(sa.select(refs.c.blob_id).where(*theirs)))
+        tx.execute(refs.delete().where(*theirs))
+    return released
+
+
+def shed(tx: Tx, ids: Collection[str]) -> set[str]:
+    """Drop these checkpoints' optimizer states for good. Returns the blobs that they held."""
+    for batch in batches(ids):
         part = sa.and_(trash.c.checkpoint_id.in_(batch), trash.c.part == "optimizer")
         tx.execute(trash.delete().where(part))
     marks.add(tx, ids, marks.SHED)
-    return released
+    return release(tx, ids, "optimizer")
 
 
 def free(tx: Tx, ids: Collection[str]) -> set[str]:
     """Drop whole checkpoints for good. Returns the blobs that they held."""
-    released = checkpoints.blobs_of(tx, ids)
+    released = release(tx, ids, "checkpoint")
     messages.checkpoints_freed(tx, ids)
     for batch in batches(ids):
-        for table in (refs, trash, evaluations):
+        for table in (trash, evaluations):
             tx.execute(table.delete().where(table.c.checkpoint_id.in_(batch)))
         tx.execute(tables.checkpoints.delete().where(tables.checkpoints.c.id.in_(batch)))
     scores.release(tx, ids)

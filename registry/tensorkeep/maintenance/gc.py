@@ -25,7 +25,7 @@ from tensorkeep.maintenance.protection import NO_ANSWER, Ask, Protection
 from tensorkeep.maintenance.repack import repack
 from tensorkeep.records import Decision, GcReport
 from tensorkeep.refs import Target
-from tensorkeep.repository.repository import Repository
+from tensorkeep.repository.repository import OvertakenError, Repository
 from tensorkeep.store import layout, tombstones
 
 _SETTLING_SECONDS = 0.1
@@ -43,6 +43,26 @@ class _Freed(NamedTuple):
     stayed: list[Decision]
 
 
+class _Dropped(NamedTuple):
+    """What was dropped ahead of the gate, in the hope that nothing would come to protect it."""
+
+    parts: dict[trash.Part, set[str]]
+    packs: set[str]
+    shared: set[str]
+    """The blobs that others still held, and may have let go since."""
+
+
+def _drop_ahead(due: Sequence[trash.TrashRow], protection: Protection, tx: Tx) -> _Dropped:
+    protection.look(tx)
+    parts: dict[trash.Part, set[str]] = {"checkpoint": set(), "optimizer": set()}
+    for row, item, _ in due:
+        if protection.allows(row):
+            parts[item.part].add(row.checkpoint.id)
+    released = {blob for part, ids in parts.items() for blob in trash.release(tx, ids, part)}
+    packs = blobs.drop_unreachable(tx, released)
+    return _Dropped(parts, packs, set(blobs.find(tx, released)))
+
+
 def _free(
     repo: Repository, due: Sequence[trash.TrashRow], ask: Ask, *, by_hand: bool = False
 ) -> _Freed:
@@ -56,7 +76,7 @@ def _free(
     protection.consult(entry.row for entry in due)
     removals = {(entry.row.checkpoint.id, entry.item.part, entry.item.removed) for entry in due}
 
-    def change(tx: Tx) -> _Freed:
+    def change(tx: Tx, dropped: _Dropped | None) -> _Freed:
         protection.look(tx)
         if not by_hand:
             trash.redate(tx)
@@ -81,14 +101,17 @@ def _free(
             else:
                 held[checkpoint_id] = protection.reasons(row) or [_JUST_MIRRORED]
         going["checkpoint"] -= revived
+        parts, packs, shared = dropped or ({}, set(), set())
+        if any(ids - going[part] - going["checkpoint"] for part, ids in parts.items()):
+            raise OvertakenError
         released = trash.shed(tx, going["optimizer"] - going["checkpoint"])
         released |= trash.free(tx, going["checkpoint"])
-        touched = blobs.condemn_empty(tx, blobs.drop_unreachable(tx, released))
+        touched = blobs.condemn_empty(tx, packs | blobs.drop_unreachable(tx, released | shared))
         rows = checkpoints.by_ids(tx, held)
         stayed = [Decision(rows[each].checkpoint, tuple(why)) for each, why in held.items()]
         return _Freed(len(going["checkpoint"]) + len(going["optimizer"]), touched, stayed)
 
-    return repo.changed(change)
+    return repo.changed_after(partial(_drop_ahead, due, protection), change)
 
 
 def _free_runs(repo: Repository, *, expired: bool) -> int:

@@ -12,11 +12,13 @@ from tensorkeep.settings import cpus
 from tensorkeep.store import delta, layout
 from tensorkeep.store.base import Download, MissingFileError, Store
 from tensorkeep.store.manifest import Manifest
-from tensorkeep.store.packs import BLOCK, RAW, Blob, Block, Wanted, checksum
+from tensorkeep.store.packs import BLOCK, RAW, Blob, Block, Checksum, Wanted
 from tensorkeep.store.threads import share
 
 _OPEN_PACKS = 64
 _REMOTE_THREADS = 16
+_IN_CACHE = 256 << 10
+"""This much is checked before it leaves the core's cache. Many cores would queue for the GIL."""
 
 
 class DamagedBlobError(CorruptError):
@@ -38,6 +40,7 @@ class BlobReader(ExitStack):
         """`located` must have the base of every delta that is read."""
         super().__init__()
         self._store = store
+        self._stride = BLOCK if store.remote or cpus() > 4 else _IN_CACHE
         self.located = located
         self._files: dict[str, Download] = {}
         self._blocks: dict[Blob, list[tuple[int, Block]]] = {}
@@ -65,13 +68,19 @@ class BlobReader(ExitStack):
         stored = into if block.codec == RAW else memoryview(bytearray(block.length))
         if block.codec != RAW and blob.base:
             self.read(self.located[blob.base], index, into)
+        file, found = self._files[blob.pack], Checksum()
         try:
-            self._files[blob.pack].read_into(offset, stored)
-            if block.codec != RAW:
+            if block.codec == RAW:
+                for start in range(0, len(into), self._stride):
+                    file.read_into(offset + start, part := into[start : start + self._stride])
+                    found.update(part)
+            else:
+                file.read_into(offset, stored)
                 delta.decode(stored, block.codec, into)
+                found.update(into)
         except CorruptError as error:
             raise DamagedBlobError(blob, error) from error
-        if checksum(into) != block.checksum:
+        if found.intdigest() != block.checksum:
             raise DamagedBlobError(blob, f"a block of {blob.pack} fails its checksum")
         return block, stored
 

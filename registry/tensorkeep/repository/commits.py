@@ -12,7 +12,7 @@ from tensorkeep.repository.repository import Repository
 from tensorkeep.store import layout, writer
 from tensorkeep.store.draft import Content, Draft, Written, again_if_expired
 from tensorkeep.store.manifest import Label, Manifest
-from tensorkeep.store.packs import PACK_SIZE, Pack
+from tensorkeep.store.packs import PACK_SIZE, Blob, Pack
 
 
 class Destination(NamedTuple):
@@ -65,33 +65,56 @@ def commit(
     """Commit the work of one or more jobs as one checkpoint. On return it is durable and marked."""
     job.repo.store.put(layout.manifest(manifest.id), manifest.to_bytes())
 
-    def change(tx: Tx) -> Checkpoint:
+    def stage(tx: Tx) -> list[Blob]:
+        known = _add_new(tx, written)
+        checkpoints.stage(tx, manifest, destination.run_id)
+        return known
+
+    def change(tx: Tx, known: list[Blob] | None) -> Checkpoint:
         # A repeat after a lost connection finds the checkpoint if the commit took effect.
-        if checkpoints.by_id(tx, manifest.id) is None:
-            _add(tx, manifest, written, destination)
+        if known is not None or checkpoints.by_id(tx, manifest.id) is None:
+            runs.check_owner(tx, destination.run_id, destination.owner or "")
+            _complete(tx, written)
+            _replace(tx, written, stage(tx) if known is None else known)
+            _place(tx, manifest, destination)
         return checkpoints.by_ids(tx, [manifest.id])[manifest.id].checkpoint
 
-    return job.commit(change)
+    job.may_have_committed = True
+    return job.repo.changed_after(stage, change)
 
 
 def add_written(tx: Tx, written: Sequence[Written]) -> None:
     """Complete the jobs and give their blobs rows, to which this transaction must then refer."""
+    _complete(tx, written)
+    _replace(tx, written, _add_new(tx, written))
+
+
+def _complete(tx: Tx, written: Sequence[Written]) -> None:
     for part in written:
         jobs.complete(tx, part.job)
+
+
+def _add_new(tx: Tx, written: Sequence[Written]) -> list[Blob]:
+    """Add the packs, and the blobs that have no row. Returns those that have one."""
     packs = [pack for part in written for pack in part.packs]
     fresh = {blob.id: blob for pack in packs for blob in pack.blobs}
-    displaced = {blob.pack for blob in blobs.find(tx, fresh).values()}
+    known = [fresh.pop(each) for each in blobs.find(tx, fresh)]
     blobs.add_packs(tx, packs)
-    blobs.add(tx, fresh.values())
-    blobs.condemn_empty(tx, displaced | {pack.name for pack in packs})
+    blobs.insert(tx, fresh.values())
+    return known
 
 
-def _add(tx: Tx, manifest: Manifest, written: Sequence[Written], destination: Destination) -> None:
+def _replace(tx: Tx, written: Sequence[Written], known: Sequence[Blob]) -> None:
+    """Point the rows of these blobs at their fresh copies."""
+    displaced = {blob.pack for blob in blobs.find(tx, (each.id for each in known)).values()}
+    blobs.add(tx, known)
+    blobs.condemn_empty(tx, displaced | {pack.name for part in written for pack in part.packs})
+
+
+def _place(tx: Tx, manifest: Manifest, destination: Destination) -> None:
     run_id, owner, by_step = destination
-    runs.check_owner(tx, run_id, owner or "")
-    add_written(tx, written)
     rank = checkpoints.backfill_rank(tx, run_id, manifest.label.step or 0) if by_step else None
-    checkpoints.add(tx, manifest, run_id, rank)
+    checkpoints.place(tx, manifest.id, run_id, rank)
     runs.update(tx, run_id, updated=tx.now)
     if not owner and manifest.label.signature:  # An average brings that of its last parent.
         runs.update(tx, run_id, signature=manifest.label.signature)

@@ -3,12 +3,12 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from typing import Self, TypeVar
 
 from tensorkeep.catalog import marks, schema
-from tensorkeep.catalog.database import Tx
+from tensorkeep.catalog.database import DisconnectedError, IntegrityError, Tx
 from tensorkeep.errors import UnavailableError
 from tensorkeep.repository import vouch
 from tensorkeep.repository.hosts import OtherHosts
@@ -19,6 +19,11 @@ from tensorkeep.store import layout
 from tensorkeep.store.base import Store
 
 T = TypeVar("T")
+A = TypeVar("A")
+
+
+class OvertakenError(Exception):
+    """What a change did ahead of the gate is no longer what it has to do."""
 
 
 class _Published:
@@ -85,15 +90,35 @@ class Repository:
         """Make a `change`, again if the database restarts: it must be safe to repeat."""
         return self.database.run(self.change, change)
 
+    def changed_after(self, ahead: Callable[[Tx], A], change: Callable[[Tx, A | None], T]) -> T:
+        """Like `changed`. On PostgreSQL, the transaction calls `ahead` before it takes the gate.
+
+        `ahead` does the bulk: it adds or drops rows, which nobody sees before the commit. Keys and
+        foreign keys make whoever else needs those rows wait or fail. If this transaction is the one
+        to fail, and always on SQLite, `change` gets None and does everything in the gate.
+        """
+        if self.database.path is None:
+            done: list[A] = []
+            with (
+                suppress(IntegrityError, DisconnectedError, OvertakenError),
+                self.change(lambda tx: done.append(ahead(tx))) as tx,
+            ):
+                return change(tx, done[0])
+        return self.changed(lambda tx: change(tx, None))
+
     @contextmanager
-    def change(self) -> Iterator[Tx]:
+    def change(self, ahead: Callable[[Tx], None] | None = None) -> Iterator[Tx]:
         """A transaction in the gate, after which the store gets its head and marks.
 
         Raises ConflictError unless the store vouches for the catalog.
         """
         owner, seen = vouch.owner_and_head(self.location)
         written = self._published.marks
-        with self.gate() as tx:
+        with self.write() if ahead else self.gate() as tx:
+            if ahead:
+                schema.header(tx)  # Refuses the tables of another release.
+                ahead(tx)
+                tx.take_gate()
             header = schema.header(tx)
             vouch.check(self.location, header, owner, seen)
             self.location.note_move(tx, header)

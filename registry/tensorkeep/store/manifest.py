@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
+from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.errors import ConflictError, CorruptError
 from tensorkeep.settings import FORMAT
 from tensorkeep.store import tree
@@ -104,6 +105,7 @@ class Manifest:
         return _seal(body)
 
     @staticmethod
+    @without_cycle_collection()
     def from_bytes(data: bytes, expected_id: str) -> "Manifest":
         body = data[len(_OPEN) + 64 + len(_MIDDLE) : -len(_CLOSE)]
         if data != _seal(body):

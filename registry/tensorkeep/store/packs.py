@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tensorkeep.errors import CorruptError
 from tensorkeep.store.base import PAGE, MissingFileError, Store
@@ -27,6 +27,8 @@ _TRAILER = struct.Struct("<QQ8s")
 _MAGIC = b"TKPACK01"
 
 checksum = xxh3_64_intdigest
+Checksum = xxh3_64
+"""The same, of bytes that come in parts."""
 
 
 def seal(block: memoryview) -> bytes:

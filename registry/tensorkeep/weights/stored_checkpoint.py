@@ -29,6 +29,10 @@ class Span(NamedTuple):
     into: memoryview
 
 
+_Range = tuple[int, int, memoryview]
+"""A blob's index, an offset in it, and a destination."""
+
+
 def _position(tensor: Tensor, piece: Piece) -> tuple[int, int] | None:
     """The piece's offset and length among the tensor's bytes; None if it is not one stretch."""
     if piece.start is None or piece.shape is None:
@@ -64,22 +68,23 @@ class StoredCheckpoint:
 
     def fill(self, spans: Iterable[Span]) -> None:
         """Read each span into its destination."""
-        ranges = []
+        self.read_ranges(self._ranges(spans))
+
+    def _ranges(self, spans: Iterable[Span]) -> Iterator[_Range]:
         for index, start, into in spans:
             tensor = self.manifest.tensors[index]
             for piece in tensor.pieces:
                 if piece.start is None:
-                    ranges.append((piece.blob, piece.offset + start, into))
+                    yield piece.blob, piece.offset + start, into
                 elif position := _position(tensor, piece):
                     low = max(start, position[0])
                     high = min(start + len(into), sum(position))
                     if low < high:
                         offset = piece.offset + low - position[0]
-                        ranges.append((piece.blob, offset, into[low - start : high - start]))
+                        yield piece.blob, offset, into[low - start : high - start]
                 else:
                     self._fill_from_boxes(tensor, start, into)
                     break
-        self.read_ranges(ranges)
 
     def _fill_from_boxes(self, tensor: Tensor, start: int, into: memoryview) -> None:
         """Put together the rows that a span touches, for a tensor sharded along a later axis."""
@@ -97,8 +102,8 @@ class StoredCheckpoint:
                 rows[low - first : high - first, *others] = box
         into[:] = rows.reshape(-1).data[start - first * row :][: len(into)]
 
-    def read_ranges(self, ranges: Iterable[tuple[int, int, memoryview]]) -> None:
-        """Read (blob index, offset, destination): whole blocks in place, the rest via a window."""
+    def read_ranges(self, ranges: Iterable[_Range]) -> None:
+        """Read whole blocks in place, the rest via a window."""
         wanted: list[Wanted] = []
         pieces: dict[tuple[int, int], list[tuple[int, memoryview]]] = defaultdict(list)
         for number, offset, into in ranges:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.errors import InvalidInputError, MismatchError, advice
 from tensorkeep.records import LoadReport
 from tensorkeep.store import tree
@@ -37,6 +38,7 @@ class ModuleLoad:
     put back if it fails.
     """
 
+    @without_cycle_collection()
     def __init__(
         self,
         stored: StoredCheckpoint,

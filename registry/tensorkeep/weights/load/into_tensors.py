@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from tensorkeep.cycles import without_cycle_collection
 from tensorkeep.errors import ConflictError
 from tensorkeep.store.manifest import Tensor
 from tensorkeep.store.packs import BLOCK
@@ -64,8 +65,11 @@ def _slabs(
         start += part.numel() * width
 
 
-def transfer(stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
-    """Fill each target from the manifest's tensor of that index, converting its dtype if needed."""
+@without_cycle_collection()
+def _routes(
+    stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor]]
+) -> tuple[dict[int, Span], list[_Slab]]:
+    """What can be read straight into its target, by address; and what must pass a window."""
     direct: dict[int, Span] = {}
     slabs: list[_Slab] = []
     for index, target in targets:
@@ -82,6 +86,12 @@ def transfer(stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor
             )
             for part, start in _slabs(target.detach(), saved.width, limit):
                 slabs.append(_Slab(index, start, part.numel() * saved.width, dtype, part))
+    return direct, slabs
+
+
+def transfer(stored: StoredCheckpoint, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
+    """Fill each target from the manifest's tensor of that index, converting its dtype if needed."""
+    direct, slabs = _routes(stored, targets)
     # Two reads at once into memory that overlaps would fail each other's checksums.
     apart: list[Span] = []
     overlapping: list[Span] = []
