@@ -32,7 +32,7 @@ def main_work(options, folder, targets):
             {peers.Dcp.name: 1, peers.PlainCopy.name: 1.5, "torch.save": 0.25},
         ),
         ("until durable", durable, {SYNCED: 0.7, SAFE: 1}),
-        ("warm load_into", warm, {"safetensors": 1.25, "torch.load": 0.2}),
+        ("warm load_into", warm, {"safetensors": 1.1, "torch.load": 0.2}),
         ("cold load_into", cold, {"safetensors": 1.1}),
     ]:
         for peer, limit in limits.items():
@@ -49,6 +49,12 @@ def main_work(options, folder, targets):
     targets.add("log of five values", speed.logging_cost(folder) * 1e6, 50, "µs")
     panels = {"Training waits": blocked, "Until durable": durable, "Loading weights, warm": warm}
     draw(panels, f"distilgpt2 with AdamW, {work.size / 1e6:.0f} MB", options.chart)
+
+
+def linear_work(options, folder, targets):
+    warm, _, _ = speed.loads(workloads.linear_layers(24), folder, options.rounds, FEW)
+    ratio = warm.median(OURS) / warm.median("safetensors")
+    targets.add("24 linear layers: warm load_into, against safetensors", ratio, 1.1)
 
 
 def other_work(options, folder, targets):
@@ -75,6 +81,8 @@ def small_work(options, folder, targets):
         ("warm load_into, against torch.load", warm.median(OURS), warm.median("torch.load")),
     ]:
         targets.add(f"10,000 tensors: {what}", ours / theirs, 1)
+    ratio = warm.median(OURS) / warm.median("safetensors")
+    targets.add("10,000 tensors: warm load_into, against safetensors", ratio, 1.1)
 
 
 def training(options, folder, targets):
@@ -92,6 +100,7 @@ def disk(options, folder, targets):
 
 PARTS = {
     "main": main_work,
+    "linear": linear_work,
     "other": other_work,
     "frozen": frozen_work,
     "small": small_work,

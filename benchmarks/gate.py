@@ -51,7 +51,7 @@ def measure(url, store):
     found = {}
     for size in SIZES:
         attempts(f"r{size}", size)
-        # Only `close` waits for the pruning, so each save has a `start_run`, whose cost is taken off.
+        # Only `close` waits for the pruning, so each save has a run, whose cost is taken off.
         found[size] = attempts(f"r{size}", size) - attempts(f"r{size}", 0)
     print(json.dumps(found))
 

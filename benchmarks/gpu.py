@@ -78,7 +78,7 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         # `now` waits for the GPU, so "training waits" includes the stall of the training's stream.
-        kinds = peers.Tensorkeep, peers.PlainCopy, peers.Dcp
+        kinds = peers.TensorkeepUnmirrored, peers.PlainCopy, peers.Dcp
         speed.saves(work, folder, kinds, options.rounds)
         registry, before = tk.Registry(folder / "registry", mlflow=False), in_forked_worker()
         with registry.start_run("bench") as run:

@@ -56,11 +56,11 @@ class Saver:
 
 class Tensorkeep(Saver):
     name = "tensorkeep"
-    background = True
+    background, mlflow = True, None
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
-        self.registry = tk.Registry(folder, mlflow=False)
+        self.registry = tk.Registry(folder, mlflow=self.mlflow)
         self.run = self.registry.start_run("bench")
 
     def save(self):
@@ -72,10 +72,15 @@ class Tensorkeep(Saver):
     def clean(self):
         self.registry.prune(keep=tk.Keep(last=1))
         self.registry.gc(empty_trash=True)
+        self.registry.sync()  # So that the mirror does not work in a peer's time.
 
     def close(self):
         self.run.close()
         super().close()
+
+
+class TensorkeepUnmirrored(Tensorkeep):
+    mlflow = False
 
 
 class TensorkeepStreaming(Tensorkeep):

@@ -12,6 +12,7 @@ import socketserver
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import get_context
 from pathlib import Path
@@ -27,6 +28,8 @@ import tensorkeep as tk
 from benchmarks import workloads
 from benchmarks.measuring import Targets, Timings, interleaved, now, settle, table
 from tests.services import BUCKET, s3_server
+
+warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
 
 ACTIONS = {"save": "until durable", "load": "cold load of the weights", "restore": "restore"}
 

@@ -19,7 +19,7 @@ ALL = (
 
 def saves(workload, folder, kinds, rounds):
     savers = {kind.name: kind(workload, folder / kind.__name__) for kind in kinds}
-    blocked, durable = Timings(), Timings()
+    blocked, durable, first = Timings(), Timings(), {}
     for number, name in interleaved(savers, rounds):
         saver = savers[name]
         if isinstance(saver, peers.Tensorkeep):
@@ -29,6 +29,7 @@ def saves(workload, folder, kinds, rounds):
         saver.save()
         returned = now()
         saver.finish()
+        first.setdefault(name, f"{returned - start:.3f}")
         if number >= 0:
             blocked[name].append(returned - start)
             if saver.durable:
@@ -38,8 +39,8 @@ def saves(workload, folder, kinds, rounds):
         saver.close()
     table(
         f"Saving {workload.name}, {workload.size / 1e6:.0f} MB",
-        ["", "training waits, s", "until durable, s"],
-        [[name, blocked.cell(name), durable.cell(name)] for name in savers],
+        ["", "training waits, s", "until durable, s", "the first save's wait, s"],
+        [[name, blocked.cell(name), durable.cell(name), first[name]] for name in savers],
     )
     return blocked, durable
 
@@ -85,7 +86,7 @@ def save_memory(kind, workload, folder):
 def logging_cost(folder, calls=20_000):
     """Seconds per call, the background writing that competes with it included."""
     metrics = dict.fromkeys(("loss", "accuracy", "lr", "norm", "tokens"), 0.5)
-    with tk.Registry(folder / "log", mlflow=False).start_run("bench") as run:
+    with tk.Registry(folder / "log").start_run("bench") as run:
         start = time.perf_counter()
         for step in range(calls):
             run.log(metrics, step=step)

@@ -8,7 +8,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.catalog.database import Tx
 from tests.faults import disk
-from tests.faults.states import TENSOR, train
+from tests.faults.states import train
 from tests.faults.test_protocol import once_before
 from tests.support import eventually
 
@@ -39,10 +39,11 @@ def meanwhile(postgres, monkeypatch):
     return held_back
 
 
-@pytest.mark.parametrize(("size", "waits"), [(TENSOR, True), (TENSOR + 4096, False)])
-def test_a_save_waits_only_for_one_that_adds_the_same_tensors(registry, meanwhile, size, waits):
-    with meanwhile(lambda: train(registry, "b", [0], size=size)) as found:
-        saved = train(registry, "a", [0])
+@pytest.mark.parametrize(("step", "waits"), [(1, True), (2, False)])
+def test_a_save_waits_only_for_one_that_adds_the_same_tensors(registry, meanwhile, step, waits):
+    saved = train(registry, "a", [0])
+    with meanwhile(lambda: train(registry, "b", [step])) as found:
+        saved += train(registry, "a", [1])
     assert found["waited"] == waits
     assert disk.assert_all_whole(registry) == saved + found["result"]
 

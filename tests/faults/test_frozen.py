@@ -30,7 +30,7 @@ def briefly():
 MOMENTS = {
     "a file half written": (os, "replace"),
     "nothing pinned yet": (commits.JobOutlet, "pin"),
-    "all written": (Job, "commit"),
+    "all written": (Job, "commit_after"),
     "a shared pack begun": (uploads, "fill"),
     "no pin sent yet": (uploads._RemoteJob, "pin"),
     "all sent": (HttpBytes, "commit"),

@@ -36,10 +36,10 @@ def open_stored(backend: Backend, checkpoint: Checkpoint) -> "StoredCheckpoint":
     contents = backend.bytes
     manifest, read = contents.manifest(checkpoint), partial(contents.read, checkpoint)
     size = sum(blob.size for blob in manifest.blobs)
-    if not contents.reads_are_downloads() or size <= cache_bound.limit() // 2:
-        return StoredCheckpoint(checkpoint, manifest, read)
+    if not (remote := contents.reads_are_downloads()) or size <= cache_bound.limit() // 2:
+        return StoredCheckpoint(checkpoint, manifest, read, None, remote)
     spool = Spool(read)
-    return StoredCheckpoint(checkpoint, manifest, spool.read, spool.read_and_hold)
+    return StoredCheckpoint(checkpoint, manifest, spool.read, spool.read_and_hold, remote)
 
 
 def _has_changed(backend: Backend, checkpoint: Checkpoint) -> bool:

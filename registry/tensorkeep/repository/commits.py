@@ -79,8 +79,7 @@ def commit(
             _place(tx, manifest, destination)
         return checkpoints.by_ids(tx, [manifest.id])[manifest.id].checkpoint
 
-    job.may_have_committed = True
-    return job.repo.changed_after(stage, change)
+    return job.commit_after(stage, change)
 
 
 def add_written(tx: Tx, written: Sequence[Written]) -> None:

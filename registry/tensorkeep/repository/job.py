@@ -18,6 +18,7 @@ from tensorkeep.store.draft import JobExpiredError
 from tensorkeep.store.packs import PackWriter
 
 T = TypeVar("T")
+A = TypeVar("A")
 log = logging.getLogger("tensorkeep")
 
 
@@ -39,6 +40,11 @@ class Job:
         """Run the transaction that completes this job. It must be safe to repeat."""
         self.may_have_committed = True
         return self.repo.changed(change)
+
+    def commit_after(self, ahead: Callable[[Tx], A], change: Callable[[Tx, A | None], T]) -> T:
+        """Like `commit`, by `Repository.changed_after`."""
+        self.may_have_committed = True
+        return self.repo.changed_after(ahead, change)
 
     def withdraw(self) -> None:
         """Close the job and take back its files, unless the catalog says that it committed."""

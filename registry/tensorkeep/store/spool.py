@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ class Spool:
         self._held: dict[tuple[str, int], tuple[int, int]] = {}
         """By blob and start, the offset in the file and the checksum."""
         self._end = 0
+        self._adding = threading.Lock()
 
     def read(self, wanted: Sequence[Wanted]) -> None:
         if missing := self._fill(wanted) if self._held else wanted:
@@ -29,7 +31,7 @@ class Spool:
         if not (missing := self._fill(wanted)):
             return
         self._fetch(missing)
-        with suppress(OSError):
+        with self._adding, suppress(OSError):
             file = self._file
             # It takes at most half of what was free.
             if shutil.disk_usage(cache_folder()).free > self._end + 2 * BLOCK * len(missing):

@@ -13,6 +13,7 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.records import Checkpoint
 from tensorkeep.store.manifest import Manifest, Piece, Tensor
 from tensorkeep.store.packs import BLOCK, Wanted
+from tensorkeep.store.threads import share
 from tensorkeep.weights.type_notes import Notes
 
 WINDOW = 8 * BLOCK
@@ -53,6 +54,7 @@ class StoredCheckpoint:
     read: Callable[[Sequence[Wanted]], None]
     read_ahead: Callable[[Sequence[Wanted]], None] | None = None
     """Like `read`, for blocks that will be read again. None if `read` is as good."""
+    remote: bool = False
 
     @cached_property
     def notes(self) -> Notes:
@@ -144,19 +146,24 @@ class StoredCheckpoint:
                 size = tensor.size if shape is None else math.prod(shape) * tensor.width
                 starts = range(offset // BLOCK * BLOCK, offset + size if size else 0, BLOCK)
                 blocks.update((blob, start) for start in starts)
-        reader = self._reading_ahead()
-        window, used, ranges = np.empty(WIDE_WINDOW, np.uint8).data, 0, list[Any]()
+        batches: list[list[tuple[int, int, int, int]]] = []
+        used = WIDE_WINDOW
         for blob, start in sorted(blocks):
             size = min(BLOCK, self.manifest.blobs[blob].size - start)
             if used + size > WIDE_WINDOW:
-                reader.read_ranges(ranges)
-                used, ranges = 0, []
-            ranges.append((blob, start, window[used : used + size]))
+                batches.append([])
+                used = 0
+            batches[-1].append((blob, start, used, size))
             used += size
-        reader.read_ranges(ranges)
 
-    def _reading_ahead(self) -> "StoredCheckpoint":
-        return replace(self, read=self.read_ahead or self.read)
+        def read(drawn: Iterator[list[tuple[int, int, int, int]]]) -> None:
+            window = np.empty(WIDE_WINDOW, np.uint8).data
+            for batch in drawn:
+                reader.read_ranges((blob, at, window[to : to + n]) for blob, at, to, n in batch)
+
+        reader = replace(self, read=self.read_ahead or self.read)
+        # One window is put by while the other waits for its replies.
+        share(read, batches, 2 if self.remote else 1)
 
     def stream(self, ranges: Iterable[tuple[int, int, int]]) -> Iterator[memoryview]:
         """The bytes of (tensor index, start, stop) end to end, in new buffers of at most WINDOW."""
