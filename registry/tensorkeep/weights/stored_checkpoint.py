@@ -161,9 +161,12 @@ class StoredCheckpoint:
             for batch in drawn:
                 reader.read_ranges((blob, at, window[to : to + n]) for blob, at, to, n in batch)
 
-        reader = replace(self, read=self.read_ahead or self.read)
+        reader = self._reading_ahead()
         # One window is put by while the other waits for its replies.
         share(read, batches, 2 if self.remote else 1)
+
+    def _reading_ahead(self) -> "StoredCheckpoint":
+        return replace(self, read=self.read_ahead or self.read)
 
     def stream(self, ranges: Iterable[tuple[int, int, int]]) -> Iterator[memoryview]:
         """The bytes of (tensor index, start, stop) end to end, in new buffers of at most WINDOW."""

@@ -18,7 +18,9 @@ class CroppedCheckpoint(StoredCheckpoint):
     @staticmethod
     def of(stored: StoredCheckpoint) -> "CroppedCheckpoint":
         manifest = replace(stored.manifest, tensors=stored.manifest.tensors.copy())
-        return CroppedCheckpoint(stored.checkpoint, manifest, stored.read, stored.read_ahead)
+        return CroppedCheckpoint(
+            stored.checkpoint, manifest, stored.read, stored.read_ahead, stored.remote
+        )
 
     def crop(self, index: int, start: Sequence[int], shape: Sequence[int]) -> int:
         """Add the box at `start` of a tensor, and return the index to read it by."""
