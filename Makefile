@@ -59,7 +59,9 @@ lint: install
 	$(BIN)/lint-imports
 
 stress: install
-	TENSORKEEP_STRESS=20 $(BIN)/pytest tests/faults tests/test_wheel.py --capture no --timeout 0
+	TENSORKEEP_STRESS=20 $(BIN)/pytest --numprocesses 3 --dist worksteal --timeout 0 \
+		-raP --show-capture stdout tests/faults tests/transfer/test_copy_faults.py \
+		tests/maintenance/test_drafts.py tests/test_wheel.py
 
 bench: install
 	$(PIP) --editable '.[bench]'

@@ -6,7 +6,7 @@ from tests.faults.sites import Site
 
 @pytest.fixture
 def tally(request):
-    """Prints what a test counted, for `pytest -s`."""
+    """Prints what a test counted, for `make stress` to show."""
 
     def show(**counts):
         figures = ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items())
