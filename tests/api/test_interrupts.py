@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tensorkeep.catalog import blobs, holds
 from tensorkeep.catalog.database import Database
 from tensorkeep.store.folder import FolderStore, _FileDownload
 from tensorkeep.weights.save import staging_buffer
+from tensorkeep.weights.stored_checkpoint import StoredCheckpoint
 from tests.support import eventually, repo_of
 
 
@@ -125,15 +127,20 @@ def test_a_streamed_save_is_whole_after_one_ctrl_c_and_absent_after_two(
     assert registry.verify().ok
 
 
-def test_ctrl_c_while_restore_reads_changes_nothing(run):
+@pytest.mark.parametrize("remote", [False, True])
+def test_ctrl_c_stops_what_restore_reads_and_changes_nothing(run, monkeypatch, remote):
     def ctrl_c():
         send(signal.SIGINT)
         eventually(lambda: tasks._current.get().abandoned, 10)
+        stopped.append(True)
 
-    model = net(0.0)
+    model, stopped, check = net(0.0), [], StoredCheckpoint.check
+    monkeypatch.setattr(
+        StoredCheckpoint, "check", lambda self, these: check(replace(self, remote=remote), these)
+    )
     with before(_FileDownload, "read_into", ctrl_c), pytest.raises(KeyboardInterrupt):
         run.restore(model)
-    assert values(model) == {0}
+    assert (stopped, values(model)) == ([True], {0})
 
 
 @pytest.mark.parametrize("call", ["restore", "load_into"])

@@ -73,3 +73,19 @@ def test_a_save_that_reuses_what_is_being_freed_is_whole(registry, meanwhile):
     assert found["waited"]
     assert (registry.trash(), disk.assert_all_whole(registry)) == ([], found["result"])
     disk.assert_gc_leaves_no_debris(registry)
+
+
+def test_a_save_that_is_frozen_with_its_rows_blocks_nobody_for_long(registry, monkeypatch):
+    def frozen(tx):
+        monkeypatch.setattr(Tx, "take_gate", take_gate)
+        # As in the middle of a batch, where the server does not count a client as idle.
+        tx.connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        monkeypatch.setenv("TENSORKEEP_LEASE_SECONDS", "1")
+        others.extend(pool.submit(train, registry, "b", [1]).result(60))
+        take_gate(tx)
+
+    take_gate, others = Tx.take_gate, []
+    monkeypatch.setattr(Tx, "take_gate", frozen)
+    with ThreadPoolExecutor() as pool:
+        saved = train(registry, "a", [1])
+    assert {each.id for each in disk.assert_all_whole(registry)} == {saved[0].id, others[0].id}

@@ -97,6 +97,27 @@ def test_a_stopped_run_is_copied_whole_and_gc_empties_its_journal(registry, tmp_
     assert len(other.history("r", "grad/0")) == 300
 
 
+def test_a_reader_in_the_gate_misses_nothing_that_joins_its_chunks_meanwhile(
+    postgres_url, tmp_path, monkeypatch
+):
+    def folded_first(tx, run_id, metric):
+        with repo.write() as other:
+            points.fold(other, run_id)
+        return parts(tx, run_id, metric)
+
+    registry = tk.Registry(postgres_url, store=tmp_path / "store", mlflow=False)
+    repo, parts = repo_of(registry), journal.parts
+    with registry.start_run("r") as run:
+        for step in range(3):
+            run.log(dict.fromkeys(WIDE, step), step=step)
+            run._owned.recorder.flush()
+        assert flushes(registry, "r") == 2
+        with monkeypatch.context() as patch, repo.gate() as tx:
+            patch.setattr(journal, "parts", folded_first)
+            ((_, packed),) = points.read(tx, runs.get(tx, parse_run("r")).id, WIDE[0])
+    assert [step for step, _, _ in points.POINT.iter_unpack(packed)] == [0, 1, 2]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts bytes in /proc")
 def test_a_flush_of_1000_metrics_writes_under_ten_times_their_bytes(registry):
     def written():

@@ -6,7 +6,7 @@ import mlflow
 import pytest
 import torch
 
-from tensorkeep.catalog import checkpoints, outbox
+from tensorkeep.catalog import checkpoints, journal, outbox
 from tensorkeep.errors import ConflictError, UnavailableError
 from tensorkeep.tracking import names, run_sender
 from tests.support import repo_of
@@ -84,6 +84,20 @@ def test_many_metrics_arrive_at_once_and_only_once(local, monkeypatch):
             assert local.sync() == 40
     assert local.sync() == 41
     assert local.history(local.runs()[0], "m0") == [(step, step) for step in range(6)]
+
+
+def test_points_still_arrive_after_a_restored_catalog_has_lost_some(local):
+    with local.registry.start_run("r") as run:
+        for step in range(9):
+            run.log({f"m{number}": step for number in range(40)}, step=step)
+            run._owned.recorder.flush()
+            local.sync()
+            if step == 6:
+                with repo_of(local.registry).write() as tx:
+                    journal.clear(tx, run._owned.recorder._run.id)
+        run.log({"m0": 9, "new": 9}, step=9)
+    local.sync()
+    assert local.history(local.runs()[0], "m0") == [(step, step) for step in range(10)]
 
 
 def test_a_checkpoints_metrics_reach_its_model_and_count_once_in_the_run(local):

@@ -89,11 +89,14 @@ def test_an_idle_worker_leaves_and_another_takes_its_place(local, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there has each thread a priority")
-def test_the_worker_yields_the_cpu_until_someone_waits_for_it(local, caplog):
+def test_the_worker_yields_the_cpu_until_someone_waits_for_it(local, caplog, monkeypatch):
     def worker():
         return psutil.Process(worker_client.shared(registry.url)._worker.process.pid)
 
     registry = tk.Registry(local.folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(worker_client.WorkerClient, "wake", lambda *_: None)
+        unsent = registry.start_run("unsent")
     with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as training:
         try:
             with registry.start_run("r") as run:
@@ -106,5 +109,7 @@ def test_the_worker_yields_the_cpu_until_someone_waits_for_it(local, caplog):
         finally:
             training.kill()
     assert worker() != first
-    assert local.history(local.runs()[0], "loss") == [(1, 0.5)]
+    eventually(lambda: len(local.runs()) == 2)
+    unsent.close()
+    assert [(1, 0.5)] in [local.history(each, "loss") for each in local.runs()]
     assert not caplog.records

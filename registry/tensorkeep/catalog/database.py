@@ -78,6 +78,10 @@ class Tx:
             return time.time()
         return float(self.scalar(sa.select(sa.extract("epoch", sa.func.clock_timestamp()))))
 
+    def limit_waits(self) -> None:
+        """Make a `write` transaction on PostgreSQL wait for rows no longer than one in the gate."""
+        postgres.set_limits(self.connection, waits=True)
+
     def take_gate(self) -> None:
         """Make a `write` transaction on PostgreSQL one in the gate, from here to its end."""
         postgres.take_gate(self.connection)
@@ -183,12 +187,13 @@ class Database:
 
     def retried(self, action: Callable[[], T]) -> T:
         """Ride out a restart of the server. `action` must be safe to repeat after it committed."""
-        deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.1
+        deadline, pause = None, 0.1
         while True:
             check_abandoned()
             try:
                 return action()
             except DisconnectedError:
+                deadline = deadline or time.monotonic() + _RETRY_SECONDS
                 if not self._reached or time.monotonic() > deadline:
                     raise
                 time.sleep(pause)
@@ -213,7 +218,11 @@ class Database:
             ):
                 self._reached = True
                 self._begin(connection, mode)
-                yield Tx(connection, self.label)
+                try:
+                    yield Tx(connection, self.label)
+                except OperationalError as error:
+                    postgres.end_frozen(connection, error)
+                    raise
                 connection.commit()
         except IntegrityError:
             raise

@@ -106,7 +106,9 @@ def _whole(tx: Tx, run_id: int, parts: Sequence[Chunk]) -> list[Chunk]:
 def note_sent(tx: Tx, run_id: int, sent: Iterable[Chunk]) -> None:
     """MLflow has these parts and all before them. Safe while chunks grow, and safe to repeat."""
     c = chunks.c
-    left = c["count"] - sa.bindparam("end")
+    # A catalog restored under a live trainer lacks points, so a part may end past its chunk.
+    end = sa.bindparam("end", type_=sa.Integer)
+    left = sa.case((c["count"] > end, c["count"] - end), else_=0)
     which = (column == sa.bindparam(f"its_{column.name}") for column in chunks.primary_key)
     rows = [
         {"its_run_id": run_id, "its_metric": metric, "its_segment_id": segment}
@@ -233,8 +235,10 @@ def read(tx: Tx, run_id: int, metric: str) -> list[tuple[Segment, bytes]]:
     theirs = sa.select(c.segment_id, c.number, c.points).where(
         c.run_id == run_id, c.metric == metric
     )
+    # The journal first: outside a `read` transaction, it may join the chunks between the two.
+    latest = journal.parts(tx, run_id, metric)
     known = {(metric, segment, number): points for segment, number, points in tx.rows(theirs)}
-    known |= extended(known, journal.parts(tx, run_id, metric))
+    known |= extended(known, latest)
     for place in sorted(known):
         parts[place[1]].append(known[place])
     return [(Segment(*row), b"".join(parts[row.id])) for row in found]

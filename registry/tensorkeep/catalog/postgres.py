@@ -99,30 +99,40 @@ def begin(connection: sa.Connection, mode: Literal["read", "write", "gate"]) -> 
     if mode == "read":
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
         return
-    # The server disconnects a client that freezes between two statements. It does not notice one
-    # that freezes in the middle of a batch, so whoever has waited too long at the gate does that.
     if mode == "write":
-        _set_limits(connection, waits=False)
+        set_limits(connection, waits=False)
         return
     while True:
         try:
             take_gate(connection)
             return
         except OperationalError as error:
-            if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT:
+            if not end_frozen(connection, error):
                 raise
-        connection.rollback()
-        with suppress(DBAPIError):  # An account that may not end sessions just goes on waiting.
-            connection.execute(_END_FROZEN, {"seconds": lifetime()})
-        connection.rollback()
 
 
-def _set_limits(connection: sa.Connection, *, waits: bool) -> None:
+def end_frozen(connection: sa.Connection, error: OperationalError) -> bool:
+    """If the error is that of too long a wait for a lock: roll back, and end frozen sessions.
+
+    The server itself disconnects a client that freezes between two statements. It does not notice
+    one that freezes in the middle of a batch.
+    """
+    if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT:
+        return False
+    connection.rollback()
+    with suppress(DBAPIError):  # An account that may not end sessions just goes on waiting.
+        connection.execute(_END_FROZEN, {"seconds": lifetime()})
+    connection.rollback()
+    return True
+
+
+def set_limits(connection: sa.Connection, *, waits: bool) -> None:
+    """Limit how long the transaction may be idle, and perhaps how long it waits for a lock."""
     idle = max(int(lifetime() * 1000), 1)
     connection.execute(_SETTINGS, {"idle": str(idle), "lock": str(2 * idle if waits else 0)})
 
 
 def take_gate(connection: sa.Connection) -> None:
     """Under READ COMMITTED each later statement sees all that earlier holders committed."""
-    _set_limits(connection, waits=True)
+    set_limits(connection, waits=True)
     connection.execute(_TAKE_GATE)

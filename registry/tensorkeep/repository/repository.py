@@ -117,6 +117,7 @@ class Repository:
         with self.write() if ahead else self.gate() as tx:
             if ahead:
                 schema.header(tx)  # Refuses the tables of another release.
+                tx.limit_waits()
                 ahead(tx)
                 tx.take_gate()
             header = schema.header(tx)

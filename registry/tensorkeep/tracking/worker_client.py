@@ -90,9 +90,12 @@ class WorkerClient:
         in all, or after `patience` seconds without a sign of life.
         """
         deadline = None if limit is None else time.monotonic() + limit
+        replaced = False
         try:
             while (answer := self._ask(main_uri, request, patience, deadline)) == STARVED:
-                pass
+                replaced = True
+            if replaced:  # The starved one had been woken, and had sent nothing.
+                self.wake(main_uri)
         except TimeoutError:
             raise
         except OSError as error:

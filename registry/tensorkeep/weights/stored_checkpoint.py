@@ -14,6 +14,7 @@ from tensorkeep.records import Checkpoint
 from tensorkeep.store.manifest import Manifest, Piece, Tensor
 from tensorkeep.store.packs import BLOCK, Wanted
 from tensorkeep.store.threads import share
+from tensorkeep.tasks import aside
 from tensorkeep.weights.type_notes import Notes
 
 WINDOW = 8 * BLOCK
@@ -162,8 +163,10 @@ class StoredCheckpoint:
                 reader.read_ranges((blob, at, window[to : to + n]) for blob, at, to, n in batch)
 
         reader = self._reading_ahead()
-        # One window is put by while the other waits for its replies.
-        share(read, batches, 2 if self.remote else 1)
+        if self.remote:  # One window is put by while the other waits for its replies.
+            aside(lambda: share(read, batches, 2))
+        else:
+            read(iter(batches))
 
     def _reading_ahead(self) -> "StoredCheckpoint":
         return replace(self, read=self.read_ahead or self.read)
