@@ -27,10 +27,9 @@ def kill_the_server(site, work, step, number=signal.SIGKILL):
             assert site.registry.get(f"a@{message}").id in disk.marked(site.registry)
             heard.append(message)
 
-    before = server.restarts
     with site.serving((step, number)):
         work(site.client, say)
-    return server.restarts > before, heard
+    return server.struck, heard
 
 
 KILLS = {

@@ -137,9 +137,14 @@ def before_each_step(action):
     Database._transaction, socket.socket.send, httpx.Client.send = transaction, send, request
 
 
-def die_at(step, number=signal.SIGKILL):
+def die_at(step, number=signal.SIGKILL, say=lambda _: None):
+    def count(_):
+        if next(counter) == step:
+            say("struck")
+            os.kill(os.getpid(), number)
+
     counter = itertools.count()
-    before_each_step(lambda _: next(counter) == step and os.kill(os.getpid(), number))
+    before_each_step(count)
 
 
 def freeze(say):

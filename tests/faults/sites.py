@@ -29,7 +29,7 @@ def at(every, short):
 
 def _serving(registry, say, port, death):
     if death:
-        die_at(*death)
+        die_at(*death, say)
     serve(registry._url, "127.0.0.1", port, say)
 
 
@@ -45,8 +45,14 @@ class Server:
         """`death` is what `die_at` takes. It holds for the first process only."""
         self._wanted = True
         self._spawn(death)
+        self._first = self._child
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
+
+    @property
+    def struck(self):
+        """Whether that death came. After SIGTERM, the work may end before the process does."""
+        return "struck" in self._first.heard
 
     def _spawn(self, death):
         self._child = Child(self._registry, _serving, self.port, death)
