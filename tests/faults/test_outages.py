@@ -12,6 +12,7 @@ from tensorkeep.backend.http import connection
 from tensorkeep.backend.http.bytes import HttpBytes
 from tensorkeep.catalog import holds
 from tensorkeep.refs import parse_run
+from tensorkeep.repository.repository import Repository
 from tests.api.test_interrupts import before, ctrl_c_until_told, send
 from tests.faults import disk
 from tests.faults.sites import SERVED, Site, at, gateway
@@ -63,6 +64,23 @@ def test_each_change_whose_reply_is_lost_takes_effect_once(site, caplog):
     disk.assert_gc_leaves_no_debris(registry)
     assert [each.step for each in disk.assert_all_whole(registry)] == [0, 1]
     assert "go through the server" not in caplog.text
+
+
+@at(["server"], ["server"])
+@pytest.mark.parametrize("whole_run", [False, True])
+def test_a_repeated_undelete_tells_the_store_what_a_killed_server_did_not(site, whole_run):
+    registry, (saved,) = site.registry, train(site.registry, "a", [0])
+    registry.remove_run("a") if whole_run else registry.remove(saved)
+    trashed = disk.Backup(registry)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Repository, "publish", lambda _: None)
+        registry.undelete_run("a") if whole_run else registry.undelete(saved)
+    route, body = ("undelete/runs", {"run": "a"}) if whole_run else ("undelete", {"ref": saved.ref})
+    with site.serving():
+        backend_of(site.client).retention.server.ask("POST", route, dict, body=body)
+    trashed.restore_catalog()
+    with pytest.raises(tk.ConflictError, match="rebuild"):
+        registry.gc(empty_trash=True)
 
 
 def test_a_promotion_whose_reply_is_lost_makes_one_version(tmp_path):

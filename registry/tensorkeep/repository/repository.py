@@ -134,6 +134,10 @@ class Repository:
         if tx.messaged and (listener := self.on_messages()):
             listener(tx.messaged)
 
+    def catch_up(self) -> None:
+        """Before an earlier change is reported as done: its process may have died unpublished."""
+        self.changed(lambda tx: None)
+
     def check_vouched(self) -> None:
         """Raise ConflictError where `change` would, without writing anything."""
         vouch.check_now(self.location)

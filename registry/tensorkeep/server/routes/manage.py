@@ -131,6 +131,7 @@ def undelete(caller: Manager, body: Named) -> records.Checkpoint:
     """Take a checkpoint back from the trash. One that is not there is left as it is."""
     with suppress(NotFoundError):
         return caller.backend.retention.undelete(caller.ref(body.ref))
+    caller.backend.repo.catch_up()
     return caller.backend.checkpoints.get(caller.ref(body.ref))
 
 

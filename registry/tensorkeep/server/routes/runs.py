@@ -128,4 +128,5 @@ def undelete_run(caller: Manager, body: OfRun) -> records.RunInfo:
     """Take a run back from the trash. One that is not there is left as it is."""
     with suppress(NotFoundError):
         return caller.backend.retention.undelete_run(caller.run(body.run))
+    caller.backend.repo.catch_up()
     return caller.backend.runs.find(caller.run(body.run))[0]
