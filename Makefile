@@ -60,8 +60,8 @@ lint: install
 
 stress: install
 	TENSORKEEP_STRESS=20 $(BIN)/pytest --numprocesses 3 --dist worksteal --timeout 0 \
-		-raP --show-capture stdout tests/faults tests/transfer/test_copy_faults.py \
-		tests/maintenance/test_drafts.py tests/test_wheel.py
+		-raP --show-capture stdout tests/test_wheel.py tests/transfer/test_copy_faults.py \
+		tests/maintenance/test_drafts.py tests/faults
 
 bench: install
 	$(PIP) --editable '.[bench]'

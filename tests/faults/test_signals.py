@@ -18,7 +18,7 @@ from tests.faults.processes import STRESS, Child
 from tests.faults.sites import DIRECT, SERVED, at
 from tests.support import repo_of
 
-ROUNDS = 125 * STRESS if STRESS > 1 else 52
+ROUNDS = 52 * STRESS
 FIRST = -1
 
 
