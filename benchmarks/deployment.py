@@ -193,6 +193,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--saves", type=int, default=20)
     options = parser.parse_args()
+    os.environ["TENSORKEEP_SHARED_STORE"] = "off"  # Or the clients would read the store itself.
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
