@@ -131,14 +131,17 @@ def test_a_streamed_save_is_whole_after_one_ctrl_c_and_absent_after_two(
 def test_ctrl_c_stops_what_restore_reads_and_changes_nothing(run, monkeypatch, remote):
     def ctrl_c():
         send(signal.SIGINT)
-        eventually(lambda: tasks._current.get().abandoned, 10)
-        stopped.append(True)
+        stopped.append(abandoned.wait(10))
 
-    model, stopped, check = net(0.0), [], StoredCheckpoint.check
+    model, stopped, abandoned, check = net(0.0), [], threading.Event(), StoredCheckpoint.check
     monkeypatch.setattr(
         StoredCheckpoint, "check", lambda self, these: check(replace(self, remote=remote), these)
     )
-    with before(_FileDownload, "read_into", ctrl_c), pytest.raises(KeyboardInterrupt):
+    with (
+        before(tasks.Task, "abandon", abandoned.set),
+        before(_FileDownload, "read_into", ctrl_c),
+        pytest.raises(KeyboardInterrupt),
+    ):
         run.restore(model)
     assert (stopped, values(model)) == ([True], {0})
 
