@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tensorkeep as tk
 from tensorkeep.api.registry import backend_of
 from tensorkeep.catalog import trash
+from tensorkeep.tracking import worker_client
 from tests.compatibility.fixture import optimizer
 from tests.evaluate.thresholds import cut_at
 from tests.server.serving import bearer
@@ -371,6 +372,8 @@ class Replies:
         self.registry = self.server.registry
 
     def _mirror(self):
+        # Held here, so that the commands share one worker.
+        self._worker = worker_client.shared(self.registry.url)
         assert self.cli(self.registry, "init", "--mlflow", "sqlite:///mlflow.db").code == 0
         self.run("promote", "r", "model", "--alias", "champion")
         self.run("promote", "r", "model")

@@ -23,7 +23,9 @@ _FLAGS = [
 def chromium():
     from playwright.sync_api import sync_playwright
 
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    # The first has no windows of its own to draw, and so takes less CPU.
+    names = "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"
+    found = map(shutil.which, names)
     executable = next(filter(None, found), None) or missing("Chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=_FLAGS)
