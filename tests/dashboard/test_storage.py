@@ -63,7 +63,9 @@ def test_a_changed_plan_is_asked_about_again_before_a_policy_is_cleared(
     assert "cleared/own" in shared_registry.policies()
     press(page, "Clear it")
     expect(page.get_by_text("is cleared: 3 checkpoints in the trash")).to_be_visible()
-    expect(page.get_by_label("Last", exact=True)).to_have_value("1")
+    last = page.get_by_label("Last", exact=True)
+    expect(last).to_have_count(1)  # The old form stays until the new one is drawn.
+    expect(last).to_have_value("1")
     assert steps(shared_registry, "cleared/own") == [4]
     assert "cleared/own" not in shared_registry.policies()
 
