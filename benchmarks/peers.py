@@ -139,8 +139,10 @@ class Dcp(Saver):
 
     def save(self):
         writer = dcp.FileSystemWriter(self.folder / "state", thread_count=2)
+        # The stager of torch 2.11 cannot copy an OrderedDict.
+        state = {name: dict(part) for name, part in self.workload.state().items()}
         self.future = dcp.async_save(
-            self.workload.state(), storage_writer=writer, async_stager=self.stager, no_dist=True
+            state, storage_writer=writer, async_stager=self.stager, no_dist=True
         )
 
     def finish(self):

@@ -65,6 +65,7 @@ def _options(
     url: Annotated[
         str | None,
         typer.Option(
+            "--url",  # Typer 0.27 would name it after the metavar, as --URL.
             metavar="URL",
             help="The registry: a folder, postgresql://… or http(s)://…. "
             "By default $TENSORKEEP_URL, else ./.tensorkeep.",

@@ -31,7 +31,7 @@ def _rule(kind: Any, text: str, metavar: str = "N") -> Any:
 
 
 _POLICY_OPTIONS = {
-    "file": _rule(Path, "A YAML file with these names as keys.", "FILE"),
+    "file": _rule(Path, "A YAML file with these names as keys.", "PATH"),
     "last": _rule(int, "Keep the last N saved."),
     "best": _rule(list[str], "Keep the best, as in val_loss:min. May repeat.", "RULE"),
     "top": _rule(int, "How many of the best to keep for each metric."),
