@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import safetensors.torch
 import torch
@@ -139,11 +140,11 @@ class Dcp(Saver):
 
     def save(self):
         writer = dcp.FileSystemWriter(self.folder / "state", thread_count=2)
-        # The stager of torch 2.11 cannot copy an OrderedDict.
-        state = {name: dict(part) for name, part in self.workload.state().items()}
-        self.future = dcp.async_save(
-            state, storage_writer=writer, async_stager=self.stager, no_dist=True
-        )
+        # torch 2.11 closes this part after each save, and then fails at the next.
+        with patch.object(self.stager._state_dict_stager, "close", lambda: None):
+            self.future = dcp.async_save(
+                self.workload.state(), storage_writer=writer, async_stager=self.stager, no_dist=True
+            )
 
     def finish(self):
         self.future.result()
