@@ -109,7 +109,8 @@ def test_the_worker_yields_the_cpu_until_someone_waits_for_it(local, caplog, mon
         finally:
             training.kill()
     assert worker() != first
+    mirrored = local.client.get_run(registry.run("r").mlflow_run_id)
+    assert local.history(mirrored, "loss") == [(1, 0.5)]
     eventually(lambda: len(local.runs()) == 2)
     unsent.close()
-    assert [(1, 0.5)] in [local.history(each, "loss") for each in local.runs()]
     assert not caplog.records

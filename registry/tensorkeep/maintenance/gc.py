@@ -133,8 +133,8 @@ def unlink_condemned(repo: Repository) -> int:
     names = repo.query(blobs.condemned_files)
     if not names:
         return 0
-    # An empty change writes the tombstones and head first, so no rebuild looks for these files.
-    repo.changed(lambda tx: None)
+    # The store gets the tombstones and head first, so no rebuild looks for these files.
+    repo.catch_up()
     freed = debris.delete(repo, names)
     repo.changed(lambda tx: blobs.forget_files(tx, names))
     return freed

@@ -135,7 +135,7 @@ class Repository:
             listener(tx.messaged)
 
     def catch_up(self) -> None:
-        """Before an earlier change is reported as done: its process may have died unpublished."""
+        """Before relying on an earlier change, whose process may have died before publishing it."""
         self.changed(lambda tx: None)
 
     def check_vouched(self) -> None:
