@@ -340,6 +340,27 @@ def test_the_commands_speak_of_flags_and_eval_scores_the_versions_key(registry, 
     assert list(json.loads(done.out)["metrics"].values()) == [2]
 
 
+def test_average_and_diff_read_each_version_by_its_own_key(registry):
+    save(registry, "twins", {"model": module(1), "ema": module(2), "swa": module(8)})
+    ema, swa = (
+        f"models:/twins/{registry.promote('twins', 'twins', key=key).version}"
+        for key in ("ema", "swa")
+    )
+
+    def mean(refs, **options):
+        return registry.weights(registry.average(refs, run="mean", **options))["weight"][0, 0]
+
+    assert mean([ema, swa]) == 5
+    assert mean([ema, "twins"]) == 1.5
+    assert mean([ema, swa], key="model") == 1
+
+    def changed(**options):
+        return [t.name for t in registry.diff(ema, swa, **options).tensors if t.change != "same"]
+
+    assert changed() == ["weight"]
+    assert changed(key="model") == changed(whole=True) == []
+
+
 def test_a_repeat_finds_its_version_after_a_rename_and_another_promotion(local):
     checkpoint = save(local.registry, "r", {"g": module(1), "d": module(2)})
 

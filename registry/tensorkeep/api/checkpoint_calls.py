@@ -159,9 +159,13 @@ class CheckpointCalls(Calls):
         """
         from tensorkeep.weights.difference import diff
 
-        backend, refs = self._backend, (ref_of(a), ref_of(b))
+        if whole and key is not None:
+            raise InvalidInputError("Compare either one entry or the whole state, not both.")
+        backend = self._backend
+        (first, a_key), (second, b_key) = (with_key(backend, ref_of(ref), key) for ref in (a, b))
+        keys = None if whole else (a_key, b_key)
         return reading(
-            backend, refs[0], lambda x: reading(backend, refs[1], lambda y: diff(x, y, key, whole))
+            backend, first, lambda x: reading(backend, second, lambda y: diff(x, y, keys))
         )
 
     def attachments(self, target: str | RunInfo | Run | None = None) -> list[records.Attachment]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorkeep.backend.interface import Backend, RunHandle
 from tensorkeep.backend.leases import holding, leased
-from tensorkeep.backend.reads import damaged, open_stored
+from tensorkeep.backend.reads import damaged, open_stored, with_key
 from tensorkeep.errors import (
     ConflictError,
     CorruptError,
@@ -43,13 +43,15 @@ def average(
     shares = [1.0] * len(refs) if weights is None else _checked(weights, len(refs))
     _next_step(backend, target, 0)  # A run that would be refused is refused before the work.
     with ExitStack() as stack:
-        found = {}
+        found, keys = {}, {}
         for ref in dict.fromkeys(refs):
             check_abandoned()
-            found[ref] = stack.enter_context(leased(backend.holds, ref))
+            source, keys[ref] = with_key(backend, ref, key)
+            found[ref] = stack.enter_context(leased(backend.holds, source))
         parents = [found[ref] for ref in refs]
         last = _opened(backend, parents[-1])
-        alignment = align((_opened(backend, each) for each in parents[:-1]), last, key)
+        earlier = ((_opened(backend, found[ref]), keys[ref]) for ref in refs[:-1])
+        alignment = align(earlier, last, keys[refs[-1]])
         draft = averaged(alignment, shares, stack.enter_context(Scratch()))
         run, checkpoint = again_if_expired(
             lambda: _store(backend, target, draft, last.manifest.label, parents)

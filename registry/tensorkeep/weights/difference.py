@@ -1,12 +1,13 @@
 """Comparing two stored checkpoints with NumPy alone, in bounded memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tensorkeep.configs import flatten_config, redacted
-from tensorkeep.errors import InvalidInputError, MismatchError
+from tensorkeep.errors import MismatchError
 from tensorkeep.records import Diff, TensorChange
 from tensorkeep.store.tree import Where
 from tensorkeep.weights import entries
@@ -27,10 +28,9 @@ _Indices = dict[str, int]
 """The index of each tensor, by the name that it is compared under."""
 
 
-def diff(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None, whole: bool) -> Diff:
-    if whole and key is not None:
-        raise InvalidInputError("Compare either one entry or the whole state, not both.")
-    before, after = _whole(a, b) if whole else _weights(a, b, key)
+def diff(a: StoredCheckpoint, b: StoredCheckpoint, keys: Sequence[str | None] | None) -> Diff:
+    """`keys` choose the weights of `a` and of `b`. With None, the whole states are compared."""
+    before, after = _whole(a, b) if keys is None else _weights(a, b, keys)
     tensors = [_change(name, a, before.get(name), b, after.get(name)) for name in before | after]
     counts = count_nonfinite(b, _still_to_read(tensors, b, after))
     tensors = [
@@ -51,10 +51,13 @@ def _equal(a: object, b: object) -> bool:
     return repr(a) == repr(b) or (a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
-def _weights(a: StoredCheckpoint, b: StoredCheckpoint, key: str | None) -> list[_Indices]:
+def _weights(a: StoredCheckpoint, b: StoredCheckpoint, keys: Sequence[str | None]) -> list[_Indices]:
     """The weights by normalized name, or all tensors by path if no model stands out."""
     try:
-        found = [entries.find_weights(side.manifest.tree, key, side.checkpoint) for side in (a, b)]
+        found = [
+            entries.find_weights(side.manifest.tree, key, side.checkpoint)
+            for side, key in zip((a, b), keys, strict=True)
+        ]
     except MismatchError:
         return [tensors_by_path(a), tensors_by_path(b)]
     return [dict(weights_of(entry).values()) for entry in found]

@@ -97,16 +97,18 @@ def _rooted(entry: Entry, notes: Notes) -> Node:
 
 
 def align(
-    earlier: Iterable[StoredCheckpoint], last: StoredCheckpoint, key: str | None
+    earlier: Iterable[tuple[StoredCheckpoint, str | None]],
+    last: StoredCheckpoint,
+    last_key: str | None,
 ) -> Alignment:
     """Raises MismatchError unless all fit the last. `earlier` is drawn one at a time."""
-    entry = deepcopy(find_weights(last.manifest.tree, key, last.checkpoint))
+    entry = deepcopy(find_weights(last.manifest.tree, last_key, last.checkpoint))
     wanted = dict(_weights(last, entry))
     names = [name for name, weight in wanted.items() if weight.node]
     inputs = []
     # For each name, the position of the first one that it is tied to in every input.
     ties = _firsts(wanted[name].node["index"] for name in names)
-    for stored in earlier:
+    for stored, key in earlier:
         own = dict(_weights(stored, find_weights(stored.manifest.tree, key, stored.checkpoint)))
         _check(stored, own, last, wanted)
         indices = [own[name].node["index"] for name in names]
