@@ -22,17 +22,14 @@ def content(blob, start, size):
 
 def read(blob, size=SIZE, start=0, origin="here"):
     """The starts of the blocks that had to be fetched."""
-    fetched, into = [], bytearray(size)
-
-    def fetch(blocks):
-        for block in blocks:
-            fetched.append(block.start)
-            block.into[:] = content(block.blob, block.start, len(block.into))
-
-    Cache(origin).read([Wanted(blob, start, memoryview(into))], fetch)
+    cache, into = Cache(origin), bytearray(size)
+    missing = cache.fill([Wanted(blob, start, memoryview(into))])
+    for block in missing:
+        block.into[:] = content(block.blob, block.start, len(block.into))
+    cache.keep(missing)
     blocks = range(0, size, BLOCK)
     assert into == b"".join(content(blob, start + at, min(BLOCK, size - at)) for at in blocks)
-    return fetched
+    return [block.start for block in missing]
 
 
 def files():
@@ -139,13 +136,12 @@ def test_processes_that_evict_each_others_blocks_all_read_right_within_the_bound
         from tensorkeep.store.cached_files import cached_file
         from tensorkeep.store.packs import Wanted
 
-        def fetch(blocks):
-            for block in blocks:
-                block.into[:] = block.blob.encode() * {SIZE // 2}
-
+        cache = Cache("here")
         for blob in map(str, random.Random(sys.argv[1]).choices(range(10, 30), k=500)):
             into = bytearray({SIZE})
-            Cache("here").read([Wanted(blob, 0, memoryview(into))], fetch)
+            if missing := cache.fill([Wanted(blob, 0, memoryview(into))]):
+                into[:] = blob.encode() * {SIZE // 2}
+                cache.keep(missing)
             assert into == blob.encode() * {SIZE // 2}
             if blob < "12":
                 cached_file(blob, "file", {SIZE}, [memoryview(into)])"""

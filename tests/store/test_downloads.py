@@ -50,6 +50,25 @@ def test_restore_downloads_weights_once_though_the_cache_cannot_hold_them(
     assert sum(sizes) == times * checkpoint.size
 
 
+def test_a_load_that_broke_off_downloads_only_the_rest(on_s3, monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_CACHE_GB", "1")
+    state, sizes = {"w": fresh(BLOCK // 2 + 5)}, []
+    saved(on_s3, state)
+    together = threading.Barrier(3, timeout=60)
+
+    def break_the_last(size):
+        together.wait()
+        if size < BLOCK:
+            raise tk.UnavailableError("the link broke")
+
+    with monkeypatch.context() as patch, pytest.raises(tk.UnavailableError):
+        before_each_range(patch, break_the_last)
+        on_s3.weights("run")
+    before_each_range(monkeypatch, sizes.append)
+    assert_same(dict(on_s3.weights("run")), state)
+    assert sizes == [20]
+
+
 def test_the_path_to_a_gpu_has_sixteen_ranges_in_flight(on_s3, monkeypatch):
     """Another dtype goes through the same windows. Tensors of five blocks do not divide one."""
     state = {f"w{n}": fresh(blocks * BLOCK // 4) for n, blocks in enumerate([5, 5, 5, 5])}

@@ -1,7 +1,7 @@
 """Reading blobs. Every block is checked, and a blob that has moved is looked up again."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import chain, zip_longest
 
@@ -31,6 +31,8 @@ class DamagedBlobError(CorruptError):
 
 _BlockRead = tuple[Blob, int, memoryview]
 """The arguments of `BlobReader.read`."""
+_Keep = Callable[[Iterable[Wanted]], None] | None
+"""Takes each block once it is checked, while the other threads wait for their replies."""
 
 
 class BlobReader(ExitStack):
@@ -93,7 +95,9 @@ class BlobReader(ExitStack):
             yield *self.read(blob, index, decoded), decoded
 
 
-def read_located(store: Store, located: Mapping[str, Blob], wanted: Iterable[Wanted]) -> None:
+def read_located(
+    store: Store, located: Mapping[str, Blob], wanted: Iterable[Wanted], keep: _Keep = None
+) -> None:
     threads = _REMOTE_THREADS if store.remote else min(max(cpus(), 4), 16)
     rest = sorted(wanted, key=lambda each: located[each.blob][2:4], reverse=True)
     while rest:
@@ -107,15 +111,17 @@ def read_located(store: Store, located: Mapping[str, Blob], wanted: Iterable[Wan
                     by_pack[blob.pack].append((blob, index, into[offset : offset + BLOCK]))
 
             def work(drawn: Iterator[_BlockRead], reader: BlobReader = reader) -> None:
-                for task in drawn:
-                    reader.read(*task)
+                for blob, index, into in drawn:
+                    reader.read(blob, index, into)
+                    if keep:
+                        keep([Wanted(blob.id, index * BLOCK, into)])
 
             # Taking the packs in turn keeps each one's readahead going, for a cold cache.
             tasks = filter(None, chain.from_iterable(zip_longest(*by_pack.values())))
             share(work, tasks, threads)
 
 
-def read_blobs(repo: Repository, wanted: Sequence[Wanted]) -> None:
+def read_blobs(repo: Repository, wanted: Sequence[Wanted], keep: _Keep = None) -> None:
     """Fill each `Wanted` from the store, and start again if a blob has moved meanwhile."""
     ids = {each.blob for each in wanted}
     located = repo.query(lambda tx: blobs.locate(tx, ids))
@@ -123,7 +129,7 @@ def read_blobs(repo: Repository, wanted: Sequence[Wanted]) -> None:
         if not ids <= located.keys():
             raise CorruptError("the catalog has no record of some of its tensors")
         try:
-            return read_located(repo.store, located, wanted)
+            return read_located(repo.store, located, wanted, keep)
         except DamagedBlobError as error:
             located = repo.query(lambda tx: blobs.locate(tx, ids))
             if located.get(error.blob.id) == error.blob:

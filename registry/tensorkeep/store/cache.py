@@ -7,7 +7,7 @@ damaged is a miss. `cache_bound.py` evicts them. A note is a small file of the s
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -40,12 +40,6 @@ class Cache:
         self._origin = origin
         self._warned = False
 
-    def read(self, wanted: Sequence[Wanted], fetch: Callable[[list[Wanted]], None]) -> None:
-        """Fill in what is here, have `fetch` fill in the rest block by block, and keep that."""
-        if missing := self.fill(wanted):
-            fetch(missing)
-            share(self.keep, missing, _threads())
-
     def fill(self, wanted: Sequence[Wanted]) -> list[Wanted]:
         """Fill in what is here, and return the other blocks."""
         blocks = single_blocks(wanted)
@@ -61,7 +55,7 @@ class Cache:
                     with suppress(OSError):  # A read-only cache still serves.
                         os.utime(path)
 
-        share(load, range(len(blocks)), _threads())
+        share(load, range(len(blocks)), min(cpus(), 8))
         return [block for index, block in enumerate(blocks) if index not in hits]
 
     def has(self, blob: str, start: int) -> bool:
@@ -104,10 +98,6 @@ class Cache:
 
 def _folder() -> Path:
     return cache_folder() / BLOCKS
-
-
-def _threads() -> int:
-    return min(cpus(), 8)
 
 
 def _load(path: Path, into: memoryview) -> bool:

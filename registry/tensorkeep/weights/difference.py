@@ -51,7 +51,9 @@ def _equal(a: object, b: object) -> bool:
     return repr(a) == repr(b) or (a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
-def _weights(a: StoredCheckpoint, b: StoredCheckpoint, keys: Sequence[str | None]) -> list[_Indices]:
+def _weights(
+    a: StoredCheckpoint, b: StoredCheckpoint, keys: Sequence[str | None]
+) -> list[_Indices]:
     """The weights by normalized name, or all tensors by path if no model stands out."""
     try:
         found = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 
 from tensorkeep.backend.interface import RunHandle
 from tensorkeep.backend.local.topic import Topic
@@ -41,10 +41,10 @@ class LocalBytes(Topic):
             raise
 
     def read(self, checkpoint: Checkpoint, wanted: Sequence[Wanted]) -> None:
-        if self.repo.store.remote:
-            self._cache.read(wanted, partial(read_blobs, self.repo))
-        else:
+        if not self.repo.store.remote:
             read_blobs(self.repo, wanted)
+        elif missing := self._cache.fill(wanted):
+            read_blobs(self.repo, missing, self._cache.keep)
 
     def save(self, run: RunHandle, draft: Draft, label: Label, created: float | None) -> Checkpoint:
         checkpoint = commits.save(self.repo, draft, label, _destination(run), created)
