@@ -165,7 +165,7 @@ def compare(work, folder, rounds, stack):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--latency", type=int, nargs="+", default=[0, 50], help="in ms")
     options, work, targets = parser.parse_args(), workloads.distilgpt2(), Targets()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
